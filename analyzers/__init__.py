@@ -1,0 +1,1 @@
+"""Reconciles worker traces with API responses. Needs only the standard library."""

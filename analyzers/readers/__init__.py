@@ -1,0 +1,1 @@
+"""Turns logs and responses, as people have them, into the model that the rules judge."""

@@ -1,0 +1,1 @@
+"""Shows a receipt as one HTML page."""

@@ -1,0 +1,1 @@
+"""Sealed evidence of a run."""

@@ -1,0 +1,55 @@
+"""The command line. Each module here adds its own commands, and nothing outside imports them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Annotated
+
+import typer
+
+from markertrace import __version__
+from markertrace.errors import MarkertraceError
+from markertrace.text import printable
+
+COMMAND_MODULES = ("demo", "serve", "analyze", "report", "selftest", "patch", "image", "run", "bundle", "promote")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"markertrace {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Say whether vLLM's thinking budget forced a reasoning close or the model sampled it."""
+
+
+def build_app(wanted: str = "") -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    # Loading only the module that is asked for keeps the other commands' libraries out of its start-up.
+    for name in [wanted] if wanted in COMMAND_MODULES else COMMAND_MODULES:
+        importlib.import_module(f"{__name__}.{name}").register(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app("".join(sys.argv[1:2]))(prog_name="markertrace")
+    except MarkertraceError as error:
+        print(f"markertrace: {printable(str(error), lines=True)}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        print(f"markertrace: {printable(str(error))}. Check the path, its permissions and the disk.", file=sys.stderr)
+        sys.exit(MarkertraceError.exit_code)

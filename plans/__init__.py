@@ -1,0 +1,1 @@
+"""Frozen, bounded plans and the code that runs them."""

@@ -1,0 +1,1 @@
+"""The checks that qualify a serving image."""

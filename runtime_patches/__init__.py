@@ -1,0 +1,1 @@
+"""What goes into vLLM: the tracer plugin, source patches and the image layer."""

@@ -1,0 +1,1 @@
+"""One reproducible layer on a pinned image."""

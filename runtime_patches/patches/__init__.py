@@ -1,0 +1,1 @@
+"""Pinned changes to an installed vLLM."""

@@ -1,0 +1,1 @@
+"""Records the budget's stores and the commits of one rank."""

@@ -1,0 +1,77 @@
+"""What the tracer needs of vLLM, and how each supported release provides it.
+
+`releases.json` holds the measured half. `scripts/pin_releases.py` writes it from the released wheels.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+SCHEMA = "markertrace-releases/1"
+PINS = Path(__file__).with_name("releases.json")
+SUPPORTED = ("0.30.0", "0.32.0", "0.33.0", "0.35.0")
+
+BUDGET = "vllm/v1/worker/gpu/sample/thinking_budget.py"
+SAMPLER = "vllm/v1/worker/gpu/sample/sampler.py"
+RUNNER = "vllm/v1/worker/gpu/model_runner.py"
+WORKER = "vllm/v1/worker/worker_base.py"
+TOP_P = "vllm/v1/sample/ops/topk_topp_triton.py"
+MODEL_CONFIG = "vllm/config/model.py"
+
+WATCHED_FILES: tuple[str, ...] = (BUDGET, SAMPLER, RUNNER, WORKER, TOP_P, MODEL_CONFIG)
+
+
+@dataclass(frozen=True)
+class Hook:
+    file: str
+    name: str
+    # Set where the tracer only wraps the call and reads device state afterwards, so that any body will do.
+    leading: tuple[str, ...] | None = None
+
+
+HOOKS = (
+    Hook(BUDGET, "_thinking_budget_kernel"),
+    Hook(BUDGET, "apply_thinking_budget"),
+    Hook(BUDGET, "_load_effective_token"),
+    Hook(BUDGET, "ThinkingBudgetState.apply"),
+    Hook(SAMPLER, "Sampler.apply_sampling_params"),
+    Hook(RUNNER, "GPUModelRunner.sample"),
+    Hook(RUNNER, "GPUModelRunner.add_requests"),
+    Hook(RUNNER, "GPUModelRunner.finish_requests"),
+    Hook(RUNNER, "GPUModelRunner.postprocess_sampled", ("self", "idx_mapping", "sampled_tokens", "num_sampled")),
+    Hook(RUNNER, "GPUModelRunner.load_model", ("self",)),
+    Hook(RUNNER, "GPUModelRunner.shutdown", ("self",)),
+    Hook(WORKER, "WorkerWrapperBase.init_device", ("self",)),
+)
+
+
+@dataclass(frozen=True)
+class Function:
+    fingerprint: str
+    parameters: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    torch: str
+    functions: Mapping[str, Function]
+    files: Mapping[str, str]
+
+
+@functools.cache
+def listed() -> tuple[Release, ...]:
+    """Oldest first."""
+    return tuple(
+        Release(
+            version,
+            pins["torch"],
+            {name: Function(f["fingerprint"], tuple(f["parameters"])) for name, f in pins["functions"].items()},
+            pins["files"],
+        )
+        for version, pins in json.loads(PINS.read_bytes())["releases"].items()
+    )

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from markertrace.errors import Refused
+from markertrace.runtime_patches.patches.catalog import fixes
 from markertrace.runtime_patches.patches.fingerprints import hooked_functions
-from markertrace.runtime_patches.patches.ledger import read_accepted, read_ledger, verify
-from markertrace.runtime_patches.patches.trees import Reader, folder_reader
+from markertrace.runtime_patches.patches.ledger import Ledger, read_accepted, read_ledger, verify
+from markertrace.runtime_patches.patches.manifests import SourcePatch
+from markertrace.runtime_patches.patches.trees import Reader, folder_reader, hash_of
 from markertrace.runtime_patches.releases import HOOKS, SUPPORTED, WATCHED_FILES, Function, Hook, Release, listed
 
 
@@ -64,15 +66,23 @@ def identify_files(read: Reader) -> Build:
     ledger = read_ledger(read)
     verify(ledger, read)
     recorded = tuple(entry.name for entry in ledger.patches)
+    # Without its ledger a patched file is still not the stock one.
+    unrecorded = tuple(fix.name for fix in fixes() if fix.name not in recorded and is_in_effect(fix, read, ledger))
     touched = [path for path, digest in ledger.expected().items() if digest and path.startswith("vllm/")]
     return Build(
         releases=comparison.releases,
         unlisted=not comparison.releases,
-        patches=recorded,
-        files=tuple(dict.fromkeys([*WATCHED_FILES, *touched])),
-        overlay=bool(recorded and ledger.base is None),
+        patches=recorded + unrecorded,
+        files=tuple(path for path in dict.fromkeys([*WATCHED_FILES, *touched]) if read(path) is not None),
+        overlay=bool(unrecorded or (recorded and ledger.base is None)),
         base=ledger.base,
     )
+
+
+def is_in_effect(fix: SourcePatch, read: Reader, ledger: Ledger) -> bool:
+    """Whether the files are what `fix` makes of them, and no recorded patch accounts for that."""
+    found = {path: hash_of(read, path) for path in fix.paths if path not in ledger.expected()}
+    return any(pin.needed and found == {path: c.after for path, c in pin.files.items()} for pin in fix.pins)
 
 
 def compare(read: Reader) -> Comparison:

@@ -1,15 +1,27 @@
-"""Rewrites the release pins from the released wheels. From the root: python -m scripts.pin_releases"""
+"""Rewrites the release pins and the shipped patches' manifests from the released wheels.
+
+From the root: python -m scripts.pin_releases
+"""
 
 from __future__ import annotations
 
 import re
 from dataclasses import asdict
+from pathlib import Path
 
 from markertrace.runtime_patches import releases
+from markertrace.runtime_patches.patches import pinning
 from markertrace.runtime_patches.patches.fingerprints import hooked_functions
 from markertrace.runtime_patches.patches.ledger import encode
 from markertrace.runtime_patches.patches.trees import folder_reader, hash_of
 from tests.wheels import unpacked
+
+PATCHES = Path(pinning.__file__).parent
+# Name, order, the releases that need the fix, and those that do not.
+FIXES = (
+    ("split-top-p", 20, ("0.30.0", "0.31.0", "0.32.0"), ("0.33.0", "0.34.0", "0.35.0")),
+    ("eos-override", 30, ("0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0"), ()),
+)
 
 
 def measure(version: str) -> dict[str, object]:
@@ -27,5 +39,12 @@ def release_pins() -> bytes:
     return encode({"schema": releases.SCHEMA, "releases": {v: measure(v) for v in releases.SUPPORTED}})
 
 
+def manifest(name: str, order: int, *versions: tuple[str, ...]) -> bytes:
+    builds = [[(version, folder_reader(unpacked(version))) for version in group] for group in versions]
+    return pinning.pin(name, pinning.read_diff(PATCHES / f"{name}.diff"), order, *builds).encode()
+
+
 if __name__ == "__main__":
     releases.PINS.write_bytes(release_pins())
+    for fix in FIXES:
+        (PATCHES / f"{fix[0]}.json").write_bytes(manifest(*fix))

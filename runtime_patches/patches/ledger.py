@@ -14,6 +14,7 @@ LEDGER = "vllm/markertrace-patches.json"
 LEDGER_SCHEMA = "markertrace-ledger/1"
 ACCEPTED = "vllm/markertrace-accepted.json"
 ACCEPTED_SCHEMA = "markertrace-accepted/1"
+START_OVER = f"Reinstall vLLM, delete {LEDGER}, and apply the patches again."
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def verify(ledger: Ledger, read: Reader) -> None:
             way_out = (
                 "Start from the image as it was built, with nothing mounted or installed over it."
                 if ledger.base
-                else f"Reinstall vLLM, delete {LEDGER}, and apply the patches again."
+                else START_OVER
             )
             raise Refused(
                 f"{path} has changed since markertrace patched this vLLM: expected {expected or 'no file'}, "

@@ -1,0 +1,150 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from markertrace.errors import MarkertraceError, Refused
+from markertrace.outputs import require_new, write_new
+from markertrace.runtime_patches.image import receipts, references
+from markertrace.runtime_patches.image.attest import attest, attest_from_base
+from markertrace.runtime_patches.image.build import build, write_context
+from markertrace.runtime_patches.image.receipts import Attestation, BuildReceipt, BuildRefusal, Reason
+from markertrace.runtime_patches.image.recipe import Recipe
+from markertrace.runtime_patches.image.registry import Registry
+from markertrace.runtime_patches.image.stores import open_source
+from markertrace.runtime_patches.patches.catalog import select
+from markertrace.runtime_patches.patches.trees import sha256
+from markertrace.text import printable
+
+_BASE_HELP = "REPO@sha256:..., a local image id, or a `docker save` archive."
+
+Patches = Annotated[
+    list[str] | None, typer.Option("--patch", metavar="NAME...", help="Shipped patches, or manifests of your own.")
+]
+MorePatches = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="NAME")]
+Platforms = Annotated[
+    list[str] | None, typer.Option("--platform", metavar="OS/ARCH", help="Only this platform of an index.")
+]
+Root = Annotated[str | None, typer.Option(help="The folder in the base that holds vllm/, if there are several.")]
+Accept = Annotated[bool, typer.Option("--accept", help="Pin hooked functions that differ from every listed release.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow a registry without TLS.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the receipt.")]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Layer patches onto a pinned image, and attest the result.")
+    group.command("build")(build_command)
+    group.command("attest")(attest_command)
+    app.add_typer(group, name="image")
+
+
+def _pinned(base: str) -> str:
+    references.parse_base(base)
+    return base
+
+
+def build_command(
+    base: Annotated[str, typer.Option(help=_BASE_HELP, is_eager=True, callback=_pinned)],
+    patch: Patches = None,
+    more: MorePatches = None,
+    to: Annotated[str | None, typer.Option(help="The result: REPO:TAG, or FILE.tar for an archive.")] = None,
+    context: Annotated[Path | None, typer.Option(help="Instead, write a Containerfile and its context here.")] = None,
+    output: Annotated[Path | None, typer.Option(help="The receipt. [default: markertrace-build-HASH.json]")] = None,
+    platform: Platforms = None,
+    vllm_root: Root = None,
+    accept: Accept = False,
+    insecure: Insecure = False,
+    as_json: AsJson = False,
+) -> None:
+    """Add one reproducible layer of patches to a pinned base."""
+    recipe = _recipe(patch, more, platform, vllm_root, accept)
+    destination = _destination(to, context, output)
+    try:
+        if context is None:
+            receipt = build(references.parse_base(base), recipe, destination, Registry(insecure=insecure))
+        else:
+            receipt = write_context(references.parse_base(base), recipe, context, Registry(insecure=insecure))
+    except Refused as error:
+        _emit(receipts.encode(BuildRefusal("refused", [Reason("refused", str(error))])), output, as_json)
+        raise
+    content = receipts.encode(receipt)
+    # The default name is the content's own hash, so a file of that name is this receipt.
+    path = output or Path(f"markertrace-build-{sha256(content)[:12]}.json")
+    _emit(content, None if path.is_file() and path.read_bytes() == content else path, as_json)
+    if not as_json:
+        made = ("image", receipt.image.name) if receipt.image else ("context", f"{context}/Containerfile")
+        _show([made, *_rows(receipt), ("revision", receipt.revision), ("receipt", str(path))])
+
+
+def attest_command(
+    image: Annotated[str, typer.Argument(help="A registry's image, a local image id, or a `docker save` archive.")],
+    more: MorePatches = None,
+    receipt: Annotated[Path | None, typer.Option(help="The receipt that `image build` wrote.")] = None,
+    base: Annotated[str | None, typer.Option(help=f"Instead, compose the layer again on: {_BASE_HELP}")] = None,
+    patch: Patches = None,
+    output: Annotated[Path | None, typer.Option(help="Write the attestation here.")] = None,
+    platform: Platforms = None,
+    vllm_root: Root = None,
+    accept: Accept = False,
+    insecure: Insecure = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show that an image is its base plus exactly the patch layer."""
+    if (receipt is None) == (base is None) or (receipt and (patch or more or platform or vllm_root or accept)):
+        raise MarkertraceError("Say what the image should be: give either --receipt FILE, or --base and --patch.")
+    if output:
+        require_new(output)
+    registry = Registry(insecure=insecure)
+    if receipt:
+        expected = receipts.read_build_receipt(receipt)
+        with open_source(references.parse(image), registry) as source:
+            result = attest(source, *expected)
+    else:
+        pinned, recipe = references.parse_base(str(base)), _recipe(patch, more, platform, vllm_root, accept)
+        with open_source(references.parse(image), registry) as source, open_source(pinned, registry) as original:
+            result = attest_from_base(source, original, recipe)
+    _emit(receipts.encode(result), output, as_json)
+    if not as_json:
+        _show([(result.status, result.image.name), *_rows(result), *((r.code, r.message) for r in result.reasons)])
+    raise typer.Exit(0 if result.status == "passed" else 1)
+
+
+def _recipe(
+    patch: list[str] | None, more: list[str] | None, platforms: list[str] | None, root: str | None, accept: bool
+) -> Recipe:
+    if not patch:
+        raise MarkertraceError("No patch was named. Pass --patch NAME; `markertrace patch list` shows the names.")
+    return Recipe(select([*patch, *(more or ())]), platforms or (), root, accept)
+
+
+def _destination(to: str | None, context: Path | None, output: Path | None) -> references.Remote | Path:
+    if (to is None) == (context is None):
+        raise MarkertraceError("Name one result: --to REPO:TAG, --to FILE.tar, or --context DIR for `docker build`.")
+    destination = context or references.parse_destination(str(to))
+    paths = [path for path in (destination, output) if isinstance(path, Path)]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise MarkertraceError(f"The result and the receipt are both {output}. Choose another --output.")
+    for path in paths:
+        require_new(path)
+    return destination
+
+
+def _emit(content: bytes, path: Path | None, as_json: bool) -> None:
+    if path:
+        write_new(path, content)
+    if as_json:
+        print(content.decode(), end="")
+
+
+def _rows(result: BuildReceipt | Attestation) -> list[tuple[str, str]]:
+    platforms = [p if isinstance(p, str) else p.platform + ", unlisted build" * p.unlisted for p in result.platforms]
+    patches = [("patch", f"{outcome.name}: {outcome.status}") for outcome in result.patches]
+    return [("base", result.base.name), *(("platform", platform) for platform in platforms), *patches]
+
+
+def _show(rows: list[tuple[str, str]]) -> None:
+    width = max(len(label) for label, _ in rows)
+    for label, text in rows:
+        print(printable(f"{label:<{width}}  {text}"))

@@ -1,0 +1,141 @@
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from markertrace.errors import MarkertraceError
+from markertrace.outputs import require_new, write_new
+from markertrace.runtime_patches.image import references
+from markertrace.runtime_patches.image.registry import Registry
+from markertrace.runtime_patches.image.scan import find_vllm
+from markertrace.runtime_patches.image.stores import open_source
+from markertrace.runtime_patches.patches import diffs, overlay, pinning, targets
+from markertrace.runtime_patches.patches.catalog import catalog, select
+from markertrace.runtime_patches.patches.check import Check, check
+from markertrace.runtime_patches.patches.compose import compose
+from markertrace.runtime_patches.patches.ledger import read_ledger
+from markertrace.runtime_patches.patches.manifests import SourcePatch
+from markertrace.runtime_patches.patches.targets import Target
+from markertrace.text import printable
+
+_BUILD = "A wheel, a source tree, a site-packages folder, an environment or a pinned image."
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Accept = Annotated[bool, typer.Option("--accept", help="Pin hooked functions that differ from every listed release.")]
+Folder = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds vllm/.")]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Check a vLLM build, and patch it by file hash.")
+    group.command("list")(list_command)
+    group.command("check")(check_command)
+    group.command("apply")(apply_command)
+    group.command("pin")(pin_command)
+    app.add_typer(group, name="patch")
+
+
+def list_command(as_json: AsJson = False) -> None:
+    """List the shipped patches, in the order that they compose."""
+    patches = catalog().values()
+    if as_json:
+        rows = [{"name": p.name, "digest": p.digest, "releases": p.releases, "summary": p.summary} for p in patches]
+        _print_json({"schema": "markertrace-patch-list/1", "patches": rows})
+        return
+    for patch in patches:
+        print(f"{patch.name:<14}{patch.summary}\n{'':<14}for {', '.join(patch.releases)}\n{'':<14}{patch.digest}")
+
+
+def check_command(
+    build: Annotated[str | None, typer.Argument(help=f"{_BUILD} [default: this Python's vLLM]")] = None,
+    site_packages: Annotated[str | None, typer.Option(metavar="DIR", help="The same as BUILD.")] = None,
+    accept: Accept = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a vLLM can be traced. Needs no GPU and no torch."""
+    if build and site_packages:
+        raise MarkertraceError("Two builds were named. Give BUILD or --site-packages, not both.")
+    target = _open(build or site_packages)
+    if accept:
+        if target.folder is None:
+            raise MarkertraceError(
+                f"--accept writes into the build, and {target.location} cannot be written to. "
+                "Install it and accept that, or pass --accept to `markertrace image build`."
+            )
+        overlay.apply(target.folder, (), accept=True)
+    result = check(target)
+    if as_json:
+        _print_json(dataclasses.asdict(result))
+    else:
+        print("\n".join(map(printable, _describe(result))))
+    raise typer.Exit(0 if result.build else 1)
+
+
+def apply_command(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Shipped patches, or manifests of your own.")],
+    site_packages: Folder,
+    accept: Accept = False,
+    as_json: AsJson = False,
+) -> None:
+    """Patch an installed vLLM in place, all or nothing."""
+    outcomes = overlay.apply(targets.site_packages(site_packages), select(names), accept=accept)
+    if as_json:
+        _print_json({"schema": "markertrace-apply/1", "patches": [dataclasses.asdict(o) for o in outcomes]})
+    else:
+        print("\n".join(f"{outcome.name}: {outcome.status}" for outcome in outcomes))
+
+
+def pin_command(
+    diff: Annotated[str, typer.Argument(help="A unified diff, or the name of a shipped fix to pin to your build.")],
+    against: Annotated[list[str], typer.Option(metavar="BUILD", help=f"{_BUILD} Repeat for each build.")],
+    output: Annotated[Path, typer.Option(help="The manifest to write.")],
+    name: Annotated[str | None, typer.Option(help="[default: the manifest's file name]")] = None,
+    after: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Pin on top of this patch.")] = None,
+) -> None:
+    """Pin a diff of your own to the hashes of the files that it changes."""
+    require_new(output)
+    shipped, name = catalog(), name or output.stem.lower()
+    if name in shipped:
+        raise MarkertraceError(f"{name} is the name of a shipped patch. Choose another with --name.")
+    fix = shipped.get(diff)
+    text = "\n".join(fix.diff) if isinstance(fix, SourcePatch) else pinning.read_diff(Path(diff))
+    earlier = select(after or ())
+    paths = [change.path for change in diffs.parse(text)] + [path for patch in earlier for path in patch.paths]
+    builds = [(t.version, compose(t.read, earlier).read) for t in (_open(build, paths) for build in against)]
+    patch = pinning.pin(name, text, max([pinning.OWN_ORDER, *(p.order + 1 for p in earlier)]), builds)
+    write_new(output, patch.encode())
+    print(printable(f"{patch.name}: pinned to {', '.join(patch.releases)} in {output}, as {patch.digest}"))
+
+
+def _open(build: str | None, paths: Collection[str] = ()) -> Target:
+    if build is None or not references.names_an_image(build):
+        return targets.open_target(Path(build) if build else None)
+    with open_source(references.parse_base(build), Registry()) as source:
+        image = source.images[0]
+        vllm = find_vllm(image, paths)
+        if recorded := read_ledger(vllm.read).expected():
+            vllm = find_vllm(image, {*paths, *recorded})
+    return Target(f"{source.name} ({image.platform})", vllm.read)
+
+
+def _describe(result: Check) -> list[str]:
+    lines = [f"{result.status}: vLLM {result.version} in {result.location}"]
+    if result.build and result.build.unlisted:
+        lines += ["  unlisted build: it is traced only if the marker gate passes on it"]
+        lines += [f"  accepted: {difference}" for difference in result.differences]
+    elif result.build:
+        lines += [f"  hooked functions: those of {' and '.join(result.build.releases)}"]
+    if result.build and result.build.patches:
+        lines += [
+            f"  patched {'in place' if result.build.overlay else 'by a layer'}: {', '.join(result.build.patches)}"
+        ]
+    lines += [f"  {name}: {state}" for name, state in result.fixes.items() if state != "applied"]
+    return lines + ([result.reason] if result.reason else [])
+
+
+def _print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))

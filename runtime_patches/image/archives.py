@@ -1,0 +1,84 @@
+"""Images in the archives that `docker save` writes and `docker load` reads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import json
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from markertrace.errors import MarkertraceError
+from markertrace.outputs import write_new
+from markertrace.runtime_patches.image.images import Image, Layer, Source, decode, decode_config, digest_of
+from markertrace.runtime_patches.patches.manifests import MAX_BYTES
+
+_SAVE = "Write it with `docker save IMAGE -o FILE.tar`, for one image."
+
+
+class _Saved(msgspec.Struct, rename="pascal"):
+    config: str
+    layers: list[str]
+
+
+@contextlib.contextmanager
+def open_archive(path: Path) -> Iterator[Source]:
+    """An archive is pinned by its image id, which covers the configuration and, through it, every layer."""
+    with contextlib.ExitStack() as stack:
+        try:
+            tar = stack.enter_context(tarfile.open(path))
+            tar.getmembers()
+        except (tarfile.TarError, EOFError, zlib.error):
+            raise MarkertraceError(f"{path} is not a whole tar archive. {_SAVE}") from None
+        saved = decode(_document(tar, "manifest.json"), list[_Saved], f"manifest.json in {path}")
+        if len(saved) != 1:
+            raise MarkertraceError(f"{path} holds {len(saved)} images. {_SAVE}")
+        raw = _document(tar, saved[0].config)
+        config = decode_config(raw, len(saved[0].layers), str(path))
+        layers = tuple(
+            Layer(diff_id, None, _member(tar, name).seek(0, io.SEEK_END), functools.partial(_member, tar, name))
+            for diff_id, name in zip(config.rootfs.diff_ids, saved[0].layers, strict=True)
+        )
+        yield Source(str(path), digest_of(raw), (Image(raw, config, layers),))
+
+
+def write_archive(path: Path, image: Image, tag: str | None = None) -> None:
+    write_new(path, _blocks(image, tag))
+
+
+def _member(tar: tarfile.TarFile, name: str) -> IO[bytes]:
+    for spelling in (name, f"./{name}"):
+        with contextlib.suppress(KeyError):
+            if stream := tar.extractfile(spelling):
+                return stream
+    raise MarkertraceError(f"{tar.name!s} has no {name}. {_SAVE}")
+
+
+def _document(tar: tarfile.TarFile, name: str) -> bytes:
+    return _member(tar, name).read(MAX_BYTES)
+
+
+def _blocks(image: Image, tag: str | None) -> Iterator[bytes]:
+    names = [f"{layer.diff_id.removeprefix('sha256:')}.tar" for layer in image.layers]
+    for name, layer in dict(zip(names, image.layers, strict=True)).items():
+        with layer.open() as stream:
+            yield from _entry(name, layer.size, stream)
+    config = f"{image.id.removeprefix('sha256:')}.json"
+    manifest = json.dumps([{"Config": config, "RepoTags": [tag] if tag else [], "Layers": names}]).encode()
+    for name, content in ((config, image.raw_config), ("manifest.json", manifest)):
+        yield from _entry(name, len(content), io.BytesIO(content))
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _entry(name: str, size: int, stream: IO[bytes]) -> Iterator[bytes]:
+    header = tarfile.TarInfo(name)
+    header.size = size
+    yield header.tobuf()
+    yield from iter(lambda: stream.read(1 << 20), b"")
+    yield bytes(-size % tarfile.BLOCKSIZE)

@@ -1,0 +1,88 @@
+"""Puts the layer on the base: in a registry, in an archive, in the local engine, or as a context to build later."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from markertrace.errors import MarkertraceError
+from markertrace.outputs import write_new
+from markertrace.runtime_patches.image import stores
+from markertrace.runtime_patches.image.archives import write_archive
+from markertrace.runtime_patches.image.images import Source, with_layer
+from markertrace.runtime_patches.image.receipts import BuildReceipt, Pinned
+from markertrace.runtime_patches.image.recipe import Prepared, Recipe, prepare, receipt_of, source_revision
+from markertrace.runtime_patches.image.references import LocalId, Reference, Remote
+from markertrace.runtime_patches.image.registry import Registry
+
+
+def build(base: Reference, recipe: Recipe, to: Remote | Path, registry: Registry) -> BuildReceipt:
+    with stores.open_source(base, registry) as source, tempfile.TemporaryDirectory(prefix="markertrace-") as scratch:
+        if isinstance(to, Path):
+            _require_one_platform(source, recipe, "An archive")
+        prepared = prepare(source, recipe, source_revision())
+        if isinstance(base, Remote) and isinstance(to, Remote):
+            images = [_append(base, each, to, Path(scratch), registry) for each in prepared]
+            registry.name(images, to, as_index=len(images) > 1)
+            return receipt_of(source, prepared, _pushed(to, registry))
+        return receipt_of(source, prepared, _through_archive(base, prepared[0], to, Path(scratch), registry))
+
+
+def write_context(base: Reference, recipe: Recipe, folder: Path, registry: Registry) -> BuildReceipt:
+    with stores.open_source(base, registry) as source:
+        prepared = prepare(source, recipe, source_revision())
+        if len({(each.tar, *each.record.labels.values()) for each in prepared}) > 1:
+            _require_one_platform(source, recipe, "These platforms need different layers, and a context")
+        folder.mkdir()
+        try:
+            write_new(folder / "layer.tar", prepared[0].tar)
+            write_new(folder / "Containerfile", _containerfile(source, prepared[0]).encode())
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+        return receipt_of(source, prepared, None)
+
+
+def _append(base: Remote, prepared: Prepared, to: Remote, scratch: Path, registry: Registry) -> Remote:
+    layer = scratch / "layer.tar"
+    layer.write_bytes(prepared.tar)
+    return registry.append(base.at(str(prepared.base.manifest)), layer, prepared.record.labels, to.repository)
+
+
+def _through_archive(
+    base: Reference, prepared: Prepared, to: Remote | Path, scratch: Path, registry: Registry
+) -> Pinned:
+    image = with_layer(prepared.base, prepared.tar, prepared.record.labels)
+    if isinstance(to, Path):
+        write_archive(to, image)
+        return Pinned(str(to), image.id)
+    archive = scratch / "image.tar"
+    write_archive(archive, image, str(to))
+    if isinstance(base, LocalId):
+        return Pinned(stores.load(archive, image.id, to), image.id)
+    registry.push(archive, image.id, to)
+    return _pushed(to, registry)
+
+
+def _pushed(tag: Remote, registry: Registry) -> Pinned:
+    result = registry.open(tag)
+    return Pinned(result.name, result.digest)
+
+
+def _require_one_platform(source: Source, recipe: Recipe, holder: str) -> None:
+    platforms: Sequence[str] = [image.platform for image in source.choose(recipe.platforms)]
+    if len(platforms) > 1:
+        raise MarkertraceError(f"{holder} holds one platform. Choose --platform from {', '.join(platforms)}.")
+
+
+def _containerfile(source: Source, prepared: Prepared) -> str:
+    lines = [f"FROM {source.name}"]
+    if prepared.base.manifest is None:
+        # BuildKit takes no image id in FROM.
+        alias = f"localhost/markertrace-base:{source.digest.removeprefix('sha256:')}"
+        engine_id = source.name if source.name.startswith("sha256:") else source.digest
+        lines = [f"# With the base loaded, first run: docker tag {engine_id} {alias}", f"FROM {alias}"]
+    lines += ["ADD layer.tar /", *(f'LABEL {key}="{value}"' for key, value in prepared.record.labels.items())]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,172 @@
+"""An image, wherever it is kept: its configuration, and layers that are read only on demand."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import hashlib
+import io
+import json
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Annotated, Any, TypeVar, cast
+
+import msgspec
+
+from markertrace.errors import MarkertraceError, Refused
+from markertrace.runtime_patches.patches.trees import sha256
+
+Digest = Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+Document = TypeVar("Document")
+
+_CHUNK = 1 << 20
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+
+
+class RootFs(msgspec.Struct):
+    diff_ids: list[Digest]
+
+
+class Config(msgspec.Struct):
+    rootfs: RootFs
+    os: str = ""
+    architecture: str = ""
+    variant: str = ""
+    config: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    diff_id: str
+    """The digest of the uncompressed tar, as the configuration claims it."""
+    blob: str | None
+    """The digest that a registry keeps it under."""
+    size: int
+    open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+
+
+@dataclass(frozen=True)
+class Image:
+    raw_config: bytes
+    config: Config
+    layers: tuple[Layer, ...]
+    manifest: str | None = None
+
+    @property
+    def id(self) -> str:
+        return digest_of(self.raw_config)
+
+    @property
+    def platform(self) -> str:
+        return "/".join(filter(None, (self.config.os, self.config.architecture, self.config.variant)))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.config.config or {}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.settings.get("Labels") or {})
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a reference resolves to: one image, or one for each platform of an index."""
+
+    name: str
+    digest: str
+    images: tuple[Image, ...]
+    is_index: bool = False
+
+    def choose(self, platforms: Sequence[str]) -> tuple[Image, ...]:
+        def fits(image: Image, platform: str) -> bool:
+            return f"{image.platform}/".startswith(f"{platform}/")
+
+        for platform in platforms:
+            if not any(fits(image, platform) for image in self.images):
+                offered = ", ".join(image.platform for image in self.images)
+                raise MarkertraceError(f"{self.name} has no image for {platform}. Choose --platform from {offered}.")
+        return tuple(image for image in self.images if not platforms or any(fits(image, p) for p in platforms))
+
+
+def digest_of(content: bytes) -> str:
+    return f"sha256:{sha256(content)}"
+
+
+def decode(content: bytes, kind: type[Document], what: str) -> Document:
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise MarkertraceError(f"{what} cannot be read: {error}. Check that it names a container image.") from None
+
+
+def decode_config(content: bytes, layers: int, name: str) -> Config:
+    config = decode(content, Config, f"The configuration of {name}")
+    if len(config.rootfs.diff_ids) != layers:
+        raise Refused(
+            f"{name} has {layers} layers, but its configuration lists {len(config.rootfs.diff_ids)}. "
+            "It was damaged or edited: get it again."
+        )
+    return config
+
+
+def with_layer(image: Image, tar: bytes, labels: dict[str, str]) -> Image:
+    document = json.loads(image.raw_config)
+    document["config"] = {**image.settings, "Labels": {**image.labels, **labels}}
+    document["rootfs"]["diff_ids"].append(digest_of(tar))
+    if document.get("history"):
+        document["history"].append({"created_by": "markertrace image build"})
+    raw = json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+    layer = Layer(digest_of(tar), None, len(tar), lambda: io.BytesIO(tar))
+    return Image(raw, msgspec.json.decode(raw, type=Config), (*image.layers, layer))
+
+
+class _Hashing(io.RawIOBase):
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream = stream
+        self.hash = hashlib.sha256()
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = self.stream.read(size)
+        self.hash.update(chunk)
+        return chunk
+
+
+@contextlib.contextmanager
+def _verified(layer: Layer) -> Iterator[IO[bytes]]:
+    """The uncompressed layer. On the way out, raises Refused unless it was the one that the image claims."""
+    with layer.open() as raw:
+        magic = cast(io.BufferedReader, raw).peek(4)[:4]
+        if magic == _ZSTD:
+            raise MarkertraceError(
+                f"The layer {layer.diff_id} is compressed with zstd, which markertrace cannot read. "
+                "Copy the image with `skopeo copy --dest-compress-format gzip --dest-force-compress-format` first."
+            )
+        stream = _Hashing(cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if magic.startswith(_GZIP) else raw)
+        try:
+            yield cast(IO[bytes], stream)
+            while stream.read(_CHUNK):
+                pass
+            found = f"sha256:{stream.hash.hexdigest()}"
+        except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+            found = f"unreadable ({error})"
+    if found != layer.diff_id:
+        raise Refused(f"The layer {layer.diff_id} is really {found}. The image was damaged or edited: get it again.")
+
+
+def verify(layer: Layer) -> None:
+    with _verified(layer):
+        pass
+
+
+def entries(layer: Layer) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """Streams a layer's entries with their plain paths. Nothing is unpacked to disk."""
+    with _verified(layer) as stream, tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as tar:
+        for member in tar:
+            yield plain(member.name), member, tar
+
+
+def plain(name: str) -> str:
+    return "/".join(part for part in name.split("/") if part not in ("", "."))

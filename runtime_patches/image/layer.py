@@ -1,0 +1,74 @@
+"""The one layer: the same files always give the same bytes."""
+
+from __future__ import annotations
+
+import io
+import posixpath
+import re
+import tarfile
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+
+from markertrace.runtime_patches.image.images import Image, Layer, entries, plain
+from markertrace.runtime_patches.image.scan import INSTALLED, Installation, Ownership
+from markertrace.runtime_patches.patches.trees import sha256
+
+_MTIME = 315_532_800  # 1980: the earliest time that every archive format can hold.
+_FILE_MODE = 0o644
+_PYTHONS = ("310", "311", "312", "313", "314")
+
+
+def layer_files(written: Mapping[str, bytes], base: Image, vllm: Installation) -> dict[str, bytes]:
+    files = {vllm.path(name): content for name, content in written.items()}
+    for name in written:
+        if name.endswith(".py") and vllm.path(name) in vllm.files:
+            # An unchecked-hash .pyc in any lower layer would keep the stock code running. Python passes over
+            # an empty one, and unlike a whiteout, an empty file also survives `docker build`.
+            files.update(dict.fromkeys(_bytecode(vllm.path(name), base), b""))
+    if INSTALLED in written and vllm.site_packages not in (None, vllm.root):
+        files[f"{vllm.site_packages}/markertrace.pth"] = f"/{vllm.root}\n".encode()
+    return dict(sorted(files.items()))
+
+
+def pack(files: Mapping[str, bytes], folders: Mapping[str, Ownership]) -> bytes:
+    """Folders keep the base's owner and mode, since the top layer's are the ones that a container sees."""
+    parents = {str(parent) for path in files for parent in PurePosixPath(path).parents[:-1]}
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT) as tar:
+        for path in sorted({*parents, *files}):
+            member = tarfile.TarInfo(path)
+            member.mtime = _MTIME
+            if path in files:
+                member.mode, member.size = _FILE_MODE, len(files[path])
+            else:
+                owner = folders.get(path, Ownership())
+                member.type, member.mode, member.uid, member.gid = tarfile.DIRTYPE, owner.mode, owner.uid, owner.gid
+            tar.addfile(member, io.BytesIO(files[path]) if path in files else None)
+    return buffer.getvalue()
+
+
+def listing(layer: Layer) -> dict[str, str]:
+    """Each file's SHA-256, or what else the entry is. Folders that only lead to files are left out."""
+    found = {}
+    for path, member, tar in entries(layer):
+        if member.isreg() and (stream := tar.extractfile(member)):
+            mode = "" if member.mode & 0o7777 == _FILE_MODE else f" with mode {member.mode & 0o7777:o}"
+            found[path] = sha256(stream.read()) + mode
+        else:
+            found[path] = "a folder" if member.isdir() else "a link or a device"
+    parents = {plain(str(parent)) for path in found for parent in PurePosixPath(path).parents}
+    return {path: what for path, what in found.items() if what != "a folder" or path not in parents}
+
+
+def _bytecode(source: str, base: Image) -> Iterator[str]:
+    folder, name = posixpath.split(source)
+    caches = [f"{folder}/__pycache__"]
+    for variable in base.settings.get("Env") or ():
+        key, _, prefix = str(variable).partition("=")
+        if key == "PYTHONPYCACHEPREFIX" and prefix.startswith("/"):
+            caches.append(plain(posixpath.normpath(f"{prefix}/{folder}")))
+    named = re.search(r"/python3\.(\d+t?)/", source)
+    for cache in caches:
+        for python in [f"3{named[1].rstrip('t')}"] if named else _PYTHONS:
+            for level in ("", ".opt-1", ".opt-2"):
+                yield f"{cache}/{name.removesuffix('.py')}.cpython-{python}{level}.pyc"

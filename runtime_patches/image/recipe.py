@@ -1,0 +1,121 @@
+"""Composes the layer for each platform of a base. Building and attesting both start here."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import json
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import markertrace
+from markertrace.errors import Refused
+from markertrace.runtime_patches import builds
+from markertrace.runtime_patches.image import receipts
+from markertrace.runtime_patches.image.images import Image, Source, digest_of
+from markertrace.runtime_patches.image.layer import layer_files, pack
+from markertrace.runtime_patches.image.receipts import BaseLayer, BuildReceipt, Pinned, PlatformBuild
+from markertrace.runtime_patches.image.scan import INSTALLED, Installation, find_vllm
+from markertrace.runtime_patches.patches.catalog import Patch, fixes
+from markertrace.runtime_patches.patches.compose import compose
+from markertrace.runtime_patches.patches.ledger import LEDGER, Ledger, read_accepted
+from markertrace.runtime_patches.patches.manifests import SourcePatch
+from markertrace.runtime_patches.patches.payload import Payload
+from markertrace.runtime_patches.patches.trees import sha256
+
+
+@dataclass(frozen=True)
+class Recipe:
+    patches: Sequence[Patch]
+    platforms: Sequence[str] = ()
+    vllm_root: str | None = None
+    accept: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared:
+    base: Image
+    tar: bytes
+    record: PlatformBuild
+
+
+def prepare(source: Source, recipe: Recipe, revision: str) -> list[Prepared]:
+    images = source.choose(recipe.platforms)
+    for image in images:
+        if original := image.labels.get(receipts.BASE_DIGEST):
+            raise Refused(
+                f"{source.name} is already patched, and patches never stack. Build from its own base, with every "
+                f"patch that you want: --base {image.labels.get(receipts.BASE_NAME, original)}"
+            )
+    return [_prepare(source, image, recipe, revision) for image in images]
+
+
+def receipt_of(source: Source, prepared: Sequence[Prepared], image: Pinned | None) -> BuildReceipt:
+    records = [each.record for each in prepared]
+    # A patch counts as applied if any platform needed it.
+    patches = [
+        min(each, key=lambda o: o.status != "applied") for each in zip(*(r.patches for r in records), strict=True)
+    ]
+    base = Pinned(source.name, source.digest)
+    revision = records[0].labels[receipts.REVISION]
+    return BuildReceipt("built" if image else "context", image, base, patches, revision, records)
+
+
+def source_revision() -> str:
+    """The commit that this markertrace came from; failing that, its version and the payload's digest."""
+    checkout = Path(markertrace.__file__).resolve().parent.parent
+    if (checkout / ".git").exists() and (checkout / "runtime_patches").is_dir():
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            git = ["git", "--no-optional-locks", "-C", str(checkout)]
+            commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True, stderr=subprocess.DEVNULL)
+            shipped = ["markertrace", "analyzers", "runtime_patches", "selftests"]
+            changes = subprocess.check_output([*git, "status", "--porcelain", "--", *shipped])
+            return commit.strip() + ("-dirty" if changes else "")
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, KeyError, ValueError):
+        origin = json.loads(importlib.metadata.distribution("markertrace").read_text("direct_url.json") or "{}")
+        if re.fullmatch(r"[0-9a-f]{40,64}", commit := str(origin["vcs_info"]["commit_id"])):
+            return commit
+    return f"{markertrace.__version__}+{Payload().digest.removeprefix('sha256:')[:16]}"
+
+
+def _prepare(source: Source, image: Image, recipe: Recipe, revision: str) -> Prepared:
+    changes = [change for patch in recipe.patches if isinstance(patch, SourcePatch) for change in patch.changes()]
+    created = {change.path for change in changes if change.creates}
+    vllm = find_vllm(image, {change.path for change in changes} - created, created, recipe.vllm_root)
+    _require_original(source, vllm, recipe)
+    result = compose(vllm.read, recipe.patches, base=source.digest, accept=recipe.accept)
+    files = layer_files(result.written, image, vllm)
+    tar = pack(files, vllm.folders)
+    labels = {
+        # An archive's path is not part of what was built.
+        **({receipts.BASE_NAME: source.name} if image.manifest else {}),
+        receipts.BASE_DIGEST: source.digest,
+        receipts.PATCHES: " ".join(f"{o.name}@{o.digest}" for o in result.outcomes if o.status == "applied") or "none",
+        receipts.REVISION: revision,
+    }
+    record = PlatformBuild(
+        platform=image.platform,
+        base_id=image.id,
+        base_layers=[BaseLayer(layer.diff_id, layer.blob) for layer in image.layers],
+        base_settings=receipts.settings_of(image),
+        vllm_root=f"/{vllm.root}",
+        patches=result.outcomes,
+        unlisted=bool(read_accepted(result.read) and builds.compare(result.read).differences),
+        labels=labels,
+        layer=digest_of(tar),
+        files={path: sha256(content) for path, content in files.items()},
+    )
+    return Prepared(image, tar, record)
+
+
+def _require_original(source: Source, vllm: Installation, recipe: Recipe) -> None:
+    if vllm.read(LEDGER) is not None or any(builds.is_in_effect(fix, vllm.read, Ledger()) for fix in fixes()):
+        raise Refused(
+            f"The vLLM in {source.name} was patched by markertrace, and patches never stack. "
+            "Build from the image under it, with every patch that you want."
+        )
+    if vllm.read(INSTALLED) is not None and any(isinstance(patch, Payload) for patch in recipe.patches):
+        raise Refused(f"{source.name} has markertrace installed already. Leave out marker-trace, or use another base.")

@@ -1,0 +1,49 @@
+"""The shipped patches, and the users' own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from markertrace.errors import MarkertraceError
+from markertrace.runtime_patches.patches import manifests
+from markertrace.runtime_patches.patches.manifests import SourcePatch
+from markertrace.runtime_patches.patches.payload import Payload
+from markertrace.text import shorten
+
+Patch = SourcePatch | Payload
+
+FIXES = ("split-top-p", "eos-override")
+
+
+def catalog() -> dict[str, Patch]:
+    """The shipped patches by name, in the order that they compose. Each has a `name` and a `digest`."""
+    patches: list[Patch] = [Payload(), *fixes()]
+    return {patch.name: patch for patch in patches}
+
+
+def fixes() -> tuple[SourcePatch, ...]:
+    return tuple(manifests.load(Path(__file__).with_name(f"{name}.json")) for name in FIXES)
+
+
+def select(names: Iterable[str]) -> tuple[Patch, ...]:
+    """Shipped names and paths of manifests, put in order: by `order`, then by name."""
+    shipped = catalog()
+    chosen: dict[str, Patch] = {}
+    for name in names:
+        patch = shipped.get(name) or _own(name, shipped)
+        if chosen.get(patch.name, shipped.get(patch.name, patch)).digest != patch.digest:
+            raise MarkertraceError(
+                f"{name} has the name of another patch, {patch.name}. Pin it again with another --name."
+            )
+        chosen[patch.name] = patch
+    return tuple(sorted(chosen.values(), key=lambda patch: (patch.order, patch.name)))
+
+
+def _own(name: str, shipped: Iterable[str]) -> SourcePatch:
+    if not Path(name).exists():
+        raise MarkertraceError(
+            f"There is no patch or file named {shorten(name)}. Choose from {', '.join(shipped)}, "
+            "or give a manifest that `markertrace patch pin` wrote."
+        )
+    return manifests.load(Path(name))

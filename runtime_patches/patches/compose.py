@@ -1,0 +1,137 @@
+"""Works out, in memory, what a set of patches makes of a build. Overlays and image layers both start here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from markertrace.errors import Refused
+from markertrace.runtime_patches import builds
+from markertrace.runtime_patches.patches import ledger as notes
+from markertrace.runtime_patches.patches.catalog import Patch
+from markertrace.runtime_patches.patches.ledger import Change, Entry, Ledger
+from markertrace.runtime_patches.patches.manifests import Pin, SourcePatch
+from markertrace.runtime_patches.patches.payload import DIST_INFO, INSTALLER, Payload
+from markertrace.runtime_patches.patches.trees import Reader, hash_of, sha256
+from markertrace.runtime_patches.releases import WATCHED_FILES
+
+Status = Literal["applied", "already applied", "not needed"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    digest: str
+    status: Status
+
+
+@dataclass
+class Composition:
+    stock: Reader
+    written: dict[str, bytes] = field(default_factory=dict)
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def read(self, path: str) -> bytes | None:
+        return self.written[path] if path in self.written else self.stock(path)
+
+
+def compose(read: Reader, patches: Sequence[Patch], *, base: str | None = None, accept: bool = False) -> Composition:
+    """`base` is the image's digest, when the result is to be a layer on it."""
+    ledger = notes.read_ledger(read)
+    notes.verify(ledger, read)
+    result = Composition(read)
+    entries = list(ledger.patches)
+    for patch in patches:
+        status: Status = "already applied"
+        if not _is_recorded(patch, ledger):
+            changes = _add_payload(patch, result) if isinstance(patch, Payload) else _add_source(patch, result)
+            status = "applied" if changes else "not needed"
+            entries += [Entry(patch.name, patch.digest, changes)] if changes else []
+        result.outcomes.append(Outcome(patch.name, patch.digest, status))
+    if base or len(entries) > len(ledger.patches):
+        stock = _stock_hashes(result) if base else {}
+        result.written[notes.LEDGER] = Ledger(tuple(entries), base, stock).encode()
+    if accept and (accepted := acceptance(result.read)):
+        result.written[notes.ACCEPTED] = accepted
+    if any(isinstance(patch, Payload) for patch in patches):
+        builds.identify_files(result.read)
+    return result
+
+
+def acceptance(read: Reader) -> bytes | None:
+    """The note that pins this build's hooked functions, or None where they are a listed release's."""
+    comparison = builds.compare(read)
+    if not comparison.acceptable:
+        raise builds.refusal(comparison)
+    return notes.encode_accepted(comparison.fingerprints) if comparison.differences else None
+
+
+def fitting_pin(patch: SourcePatch, read: Reader) -> Pin | None:
+    found = {path: hash_of(read, path) for path in patch.paths}
+    return next((pin for pin in patch.pins if not _misfits(pin, found)), None)
+
+
+def _is_recorded(patch: Patch, ledger: Ledger) -> bool:
+    entry = next((entry for entry in ledger.patches if entry.name == patch.name), None)
+    if entry and entry.digest != patch.digest:
+        raise Refused(
+            f"Another version of {patch.name} is applied here: {entry.digest}, not {patch.digest}. {notes.START_OVER}"
+        )
+    return entry is not None
+
+
+def _stock_hashes(result: Composition) -> dict[str, str]:
+    hashes = {path: hash_of(result.stock, path) for path in WATCHED_FILES if path not in result.written}
+    return {path: digest for path, digest in hashes.items() if digest}
+
+
+def _add_payload(payload: Payload, result: Composition) -> Mapping[str, Change]:
+    if result.read(f"{DIST_INFO}/INSTALLER") not in (None, INSTALLER):
+        return {}  # A package manager has put this version of markertrace here.
+    for path, content in payload.files.items():
+        if (found := hash_of(result.read, path)) not in (None, sha256(content)):
+            raise Refused(
+                f"Another markertrace is installed beside this vLLM: {path} is {found}, not {sha256(content)}. "
+                "Run `pip uninstall markertrace` there first."
+            )
+    result.written.update(payload.files)
+    return {path: Change(None, sha256(content)) for path, content in payload.files.items()}
+
+
+def _add_source(patch: SourcePatch, result: Composition) -> Mapping[str, Change]:
+    found = {path: hash_of(result.read, path) for path in patch.paths}
+    pin = fitting_pin(patch, result.read)
+    if pin is None:
+        raise _does_not_fit(patch, found)
+    if not pin.needed:
+        return {}
+    for change in patch.changes():
+        after = pin.files[change.path].after
+        # A file may be patched already and unrecorded, where an earlier run was killed between two renames.
+        stock = result.read(change.path)
+        content = stock if stock is not None and found[change.path] == after else change.apply(stock)
+        if sha256(content) != after:
+            raise Refused(
+                f"{patch.name} makes {change.path} {sha256(content)}, but its manifest says {after}. "
+                "The manifest was edited: pin the diff again."
+            )
+        result.written[change.path] = content
+    return pin.files
+
+
+def _misfits(pin: Pin, found: Mapping[str, str | None]) -> list[str]:
+    return [path for path, change in pin.files.items() if found[path] not in (change.before, change.after)]
+
+
+def _does_not_fit(patch: SourcePatch, found: Mapping[str, str | None]) -> Refused:
+    path = min((_misfits(pin, found) for pin in patch.pins), key=len)[0]
+    lines = [f"{patch.name} does not fit {path}.", f"  found     {found[path] or 'no file'}"]
+    for pin in patch.pins:
+        note = "" if pin.needed else ", not needed"
+        lines.append(f"  expected  {pin.files[path].before or 'no file'}  ({', '.join(pin.releases)}{note})")
+    lines.append(
+        f"Use one of those, or pin the change to your build: `markertrace patch pin {patch.name} "
+        "--against BUILD --output FILE.json` (for your own patch, name its diff)."
+    )
+    return Refused("\n".join(lines))

@@ -1,0 +1,121 @@
+"""Unified diffs, applied exactly: lines may have moved, but never differ."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from dataclasses import dataclass
+
+from markertrace.errors import MarkertraceError, Refused
+from markertrace.runtime_patches.patches.trees import is_inside
+from markertrace.text import shorten
+
+_HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
+_UNSUPPORTED = re.compile(r"GIT binary patch|Binary files |(rename|copy) from |deleted file mode |Only in .*: ")
+_NO_FILE = "/dev/null"
+
+
+@dataclass(frozen=True)
+class Hunk:
+    start: int
+    old: tuple[bytes, ...]
+    new: tuple[bytes, ...]
+
+
+@dataclass(frozen=True)
+class FileDiff:
+    path: str
+    creates: bool
+    hunks: tuple[Hunk, ...]
+
+    def apply(self, content: bytes | None) -> bytes:
+        if self.creates != (content is None):
+            state = "exists already" if self.creates else "does not exist"
+            raise Refused(f"{self.path} {state}. Make the diff against the build that you pin it to.")
+        lines = tuple((content or b"").splitlines(keepends=True))
+        result: list[bytes] = []
+        done = 0
+        for hunk in self.hunks:
+            at = self._locate(hunk, lines, done)
+            result += [*lines[done:at], *hunk.new]
+            done = at + len(hunk.old)
+        return b"".join([*result, *lines[done:]])
+
+    def _locate(self, hunk: Hunk, lines: tuple[bytes, ...], first: int) -> int:
+        size = len(hunk.old)
+        places = [at for at in range(first, len(lines) - size + 1) if lines[at : at + size] == hunk.old]
+        if hunk.start in places:
+            return hunk.start
+        if len(places) == 1 and size:
+            return places[0]
+        problem = f"matches {len(places)} other places" if places and size else "matches nothing"
+        raise Refused(
+            f"The hunk for line {hunk.start + 1} of {self.path} {problem}. "
+            "Make the diff against the build that you pin it to."
+        )
+
+
+def parse(text: str) -> tuple[FileDiff, ...]:
+    """Text around the hunks, such as a commit message, is passed over."""
+    lines = deque(text.removesuffix("\n").split("\n"))
+    files: dict[str, FileDiff] = {}
+    while lines:
+        line = lines.popleft()
+        if _UNSUPPORTED.match(line) or line.startswith(f"+++ {_NO_FILE}"):
+            raise _bad(f"says `{shorten(line)}`", "A patch can only change or add text files")
+        if _HUNK.match(line):
+            raise _bad(f"has a hunk that follows no file or hunk: `{shorten(line)}`")
+        if line.startswith("--- ") and lines and lines[0].startswith("+++ ") and _NO_FILE not in lines[0]:
+            path = _path(lines.popleft())
+            if path in files:
+                raise _bad(f"changes {path} twice", "Squash it into one diff")
+            hunks = _hunks(lines, path)
+            files[path] = FileDiff(path, _NO_FILE in line, hunks)
+    if not files:
+        raise _bad("changes no file")
+    return tuple(files.values())
+
+
+def _path(header: str) -> str:
+    given = header[4:].split("\t")[0].strip()
+    path = given.removeprefix("b/")
+    if path == given and not path.startswith("vllm/") and "/vllm/" in path:
+        path = path[path.index("/vllm/") + 1 :]
+    if not (is_inside(path) and path.startswith("vllm/")):
+        raise _bad(f"changes {shorten(given)}, which is outside vllm/")
+    if path.startswith("vllm/markertrace-") or "/.wh." in path:
+        raise _bad(f"changes {shorten(given)}, which is a reserved name", "Leave that file out")
+    return path
+
+
+def _hunks(lines: deque[str], path: str) -> tuple[Hunk, ...]:
+    hunks = []
+    while lines and (header := _HUNK.match(lines[0])):
+        lines.popleft()
+        line, old_size, new_size = (int(number or 1) for number in header.groups())
+        old, new = _sides(lines, old_size, new_size, f"line {line} of {path}")
+        # A hunk that only inserts names the line before its place.
+        hunks.append(Hunk(line - 1 if old_size else line, old, new))
+    if not hunks:
+        raise _bad(f"has no hunk for {path}")
+    return tuple(hunks)
+
+
+def _sides(lines: deque[str], old_size: int, new_size: int, where: str) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+    old: list[bytes] = []
+    new: list[bytes] = []
+    # Editors strip the lone space of an empty context line.
+    sides = {" ": (old, new), "": (old, new), "-": (old,), "+": (new,)}
+    while lines and lines[0][:1] in sides and (len(old) < old_size or len(new) < new_size):
+        line = lines.popleft()
+        ending = b"" if lines and lines[0].startswith("\\") and lines.popleft() else b"\n"
+        for side in sides[line[:1]]:
+            side.append(line[1:].encode() + ending)
+    runs_on = bool(lines) and lines[0][:1] in ("+", "-") and lines[0].rstrip() != "--" and lines[0][:4] != "--- "
+    if runs_on or (len(old), len(new)) != (old_size, new_size):
+        raise _bad(f"has a hunk for {where} whose length is not the one in its header")
+    return tuple(old), tuple(new)
+
+
+def _bad(problem: str, way_out: str = "Write it with `git diff -- vllm` in a vLLM checkout") -> MarkertraceError:
+    return MarkertraceError(f"The diff {problem}. {way_out}.")

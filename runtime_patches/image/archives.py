@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gzip
 import io
 import json
 import tarfile
@@ -16,7 +17,7 @@ import msgspec
 
 from markertrace.errors import MarkertraceError
 from markertrace.outputs import write_new
-from markertrace.runtime_patches.image.images import Image, Layer, Source, decode, decode_config, digest_of
+from markertrace.runtime_patches.image.images import Image, Layer, Source, decode, decode_config, digest_of, is_gzip
 from markertrace.runtime_patches.patches.manifests import MAX_BYTES
 
 _SAVE = "Write it with `docker save IMAGE -o FILE.tar`, for one image."
@@ -49,6 +50,7 @@ def open_archive(path: Path) -> Iterator[Source]:
 
 
 def write_archive(path: Path, image: Image, tag: str | None = None) -> None:
+    """The top layer is the added one, and small."""
     write_new(path, _blocks(image, tag))
 
 
@@ -66,12 +68,17 @@ def _document(tar: tarfile.TarFile, name: str) -> bytes:
 
 def _blocks(image: Image, tag: str | None) -> Iterator[bytes]:
     names = [f"{layer.diff_id.removeprefix('sha256:')}.tar" for layer in image.layers]
-    for name, layer in dict(zip(names, image.layers, strict=True)).items():
+    compressed = False
+    for name, layer in dict(zip(names[:-1], image.layers, strict=False)).items():
         with layer.open() as stream:
+            compressed = is_gzip(stream)
             yield from _entry(name, layer.size, stream)
+    with image.layers[-1].open() as stream:
+        # crane takes every layer of an archive to be stored as the first one is.
+        added = gzip.compress(stream.read(), mtime=0) if compressed else stream.read()
     config = f"{image.id.removeprefix('sha256:')}.json"
     manifest = json.dumps([{"Config": config, "RepoTags": [tag] if tag else [], "Layers": names}]).encode()
-    for name, content in ((config, image.raw_config), ("manifest.json", manifest)):
+    for name, content in ((names[-1], added), (config, image.raw_config), ("manifest.json", manifest)):
         yield from _entry(name, len(content), io.BytesIO(content))
     yield bytes(2 * tarfile.BLOCKSIZE)
 

@@ -7,7 +7,9 @@ import gzip
 import hashlib
 import io
 import json
+import shutil
 import tarfile
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from typing import IO, Annotated, Any, TypeVar, cast
 import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.runtime_patches.image.programs import Program
 from markertrace.runtime_patches.patches.trees import sha256
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
@@ -134,24 +137,44 @@ class _Hashing(io.RawIOBase):
         return chunk
 
 
+def is_gzip(raw: IO[bytes]) -> bool:
+    return _magic(raw).startswith(_GZIP)
+
+
+def _magic(raw: IO[bytes]) -> bytes:
+    return cast(io.BufferedReader, raw).peek(4)[:4]
+
+
+def _drain(stream: IO[bytes] | _Hashing) -> None:
+    while stream.read(_CHUNK):
+        pass
+
+
+@contextlib.contextmanager
+def _uncompressed(raw: IO[bytes]) -> Iterator[IO[bytes]]:
+    if _magic(raw) != _ZSTD:
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if is_gzip(raw) else raw
+        return
+    with tempfile.NamedTemporaryFile(prefix="markertrace-") as copy:
+        shutil.copyfileobj(raw, copy)
+        copy.flush()
+        with Program("zstd", "Install it: this image has layers that need it.").stream("-dc", copy.name) as tar:
+            yield tar
+
+
 @contextlib.contextmanager
 def _verified(layer: Layer) -> Iterator[IO[bytes]]:
     """The uncompressed layer. On the way out, raises Refused unless it was the one that the image claims."""
     with layer.open() as raw:
-        magic = cast(io.BufferedReader, raw).peek(4)[:4]
-        if magic == _ZSTD:
-            raise MarkertraceError(
-                f"The layer {layer.diff_id} is compressed with zstd, which markertrace cannot read. "
-                "Copy the image with `skopeo copy --dest-compress-format gzip --dest-force-compress-format` first."
-            )
-        stream = _Hashing(cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if magic.startswith(_GZIP) else raw)
         try:
-            yield cast(IO[bytes], stream)
-            while stream.read(_CHUNK):
-                pass
+            with _uncompressed(raw) as tar:
+                stream = _Hashing(tar)
+                yield cast(IO[bytes], stream)
+                _drain(stream)
             found = f"sha256:{stream.hash.hexdigest()}"
         except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
             found = f"unreadable ({error})"
+            _drain(raw)
     if found != layer.diff_id:
         raise Refused(f"The layer {layer.diff_id} is really {found}. The image was damaged or edited: get it again.")
 

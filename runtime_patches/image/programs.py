@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from markertrace.errors import MarkertraceError
+from markertrace.errors import MarkertraceError, Refused
 from markertrace.text import shorten
 
 _LOGIN = ("UNAUTHORIZED", "401 Unauthorized", "DENIED")
@@ -48,8 +48,10 @@ class Program:
                 errors.seek(0)
                 raise self._failure(arguments[0], errors.read().decode(errors="replace"))
 
-    def _failure(self, verb: str, said: str) -> ProgramFailed:
+    def _failure(self, verb: str, said: str) -> MarkertraceError:
         last = said.strip().rpartition("\n")[2].removeprefix("Error: ")
+        if "error verifying" in said:
+            return Refused(f"The registry's copy is damaged: {shorten(last, 600)}. Push the image again.")
         if any(word in said for word in _LOGIN):
             way_out = "Check the name, and log in with `crane auth login REGISTRY` or `docker login REGISTRY`."
         elif "HTTP response to HTTPS client" in said:

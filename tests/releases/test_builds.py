@@ -1,0 +1,155 @@
+import ast
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from markertrace.errors import Refused
+from markertrace.runtime_patches import releases
+from markertrace.runtime_patches.builds import identify
+from markertrace.runtime_patches.patches.catalog import fixes
+from markertrace.runtime_patches.patches.ledger import ACCEPTED
+from markertrace.runtime_patches.releases import BUDGET, HOOKS, RUNNER, SUPPORTED, WATCHED_FILES
+from scripts import pin_releases
+from tests.patches.trees import change_the_kernel, edit, make_fork, markertrace, small_copy, snapshot
+from tests.wheels import unpacked
+
+
+@pytest.fixture
+def site(tmp_path):
+    return small_copy("0.35.0", tmp_path / "site")
+
+
+def add_a_statement(site, hook):
+    lines = (site / hook.file).read_text().splitlines(keepends=True)
+    node = ast.parse("".join(lines))
+    for name in hook.name.split("."):
+        node = next(child for child in node.body if getattr(child, "name", None) == name)
+    lines.insert(node.end_lineno, " " * node.body[0].col_offset + "pass\n")
+    (site / hook.file).write_text("".join(lines))
+
+
+def test_the_pins_are_those_of_the_released_wheels():
+    assert releases.PINS.read_bytes() == pin_releases.release_pins()
+
+
+def test_the_manifests_hold_the_diffs_beside_them():
+    for fix in fixes():
+        assert list(fix.diff) == (pin_releases.PATCHES / f"{fix.name}.diff").read_text().splitlines()
+        assert set(fix.paths) <= set(WATCHED_FILES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fix", pin_releases.FIXES, ids=lambda fix: fix[0])
+def test_the_manifests_are_those_of_the_released_wheels(fix):
+    assert (pin_releases.PATCHES / f"{fix[0]}.json").read_bytes() == pin_releases.manifest(*fix)
+
+
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_each_release_is_recognised(version):
+    build = identify(unpacked(version))
+    assert version in build.releases
+    assert (build.unlisted, build.patches, build.overlay, build.files) == (False, (), False, WATCHED_FILES)
+
+
+def test_recognising_needs_only_the_standard_library():
+    root = Path(__file__).parents[2]
+    script = (
+        "import sys, pathlib; sys.path.insert(0, sys.argv[1]); from markertrace.runtime_patches.builds import identify;"
+        "print(*identify(pathlib.Path(sys.argv[2])).releases)"
+    )
+    assert subprocess.check_output([sys.executable, "-ISB", "-c", script, root, unpacked("0.30.0")]) == b"0.30.0\n"
+
+
+def test_a_fork_with_its_own_version_and_commit_step_needs_no_accept(tmp_path):
+    said = markertrace("patch", "check", make_fork(small_copy("0.30.0", tmp_path)))
+    assert "traceable: vLLM 0.1.dev21830" in said
+    assert "those of 0.30.0" in said
+
+
+def test_comments_docstrings_and_layout_do_not_count(site):
+    edit(site / BUDGET, "ctx: LogitsContext) -> None:\n", 'ctx: LogitsContext,\n) -> None:  # A.\n        """B."""\n')
+    assert identify(site).releases == ("0.35.0",)
+
+
+@pytest.mark.parametrize("hook", HOOKS, ids=lambda hook: hook.name)
+def test_a_changed_body_is_refused_by_name_unless_the_tracer_only_wraps_it(site, hook):
+    add_a_statement(site, hook)
+    if hook.leading:
+        assert identify(site).releases == ("0.35.0",)
+    else:
+        with pytest.raises(Refused, match=f"{hook.name} in {hook.file} differs from 0.35.0's.*--accept"):
+            identify(site)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "apply_thinking_budget = print",
+        "from elsewhere import faster as apply_thinking_budget",
+        "if True:\n    def apply_thinking_budget(): ...",
+        "ThinkingBudgetState.apply = print",
+    ],
+)
+def test_a_function_that_is_replaced_further_down_counts_as_changed(site, ending):
+    with open(site / BUDGET, "a") as file:
+        file.write(f"\n{ending}\n")
+    with pytest.raises(Refused, match=r"apply\w* in .* differs"):
+        identify(site)
+
+
+def test_an_accepted_build_is_unlisted_until_it_changes_again(site):
+    change_the_kernel(site)
+    refused = json.loads(markertrace("patch", "check", site, "--json", exit=1))
+    assert [difference["function"] for difference in refused["differences"]] == ["_thinking_budget_kernel"]
+    assert "unlisted build" in markertrace("patch", "check", site, "--accept")
+    build = identify(site)
+    assert (build.unlisted, build.releases, build.overlay) == (True, (), False)
+    edit(site / BUDGET, "2.0e9", "3.0e9")
+    with pytest.raises(Refused, match="_thinking_budget_kernel"):
+        identify(site)
+
+
+def test_accepting_a_listed_release_writes_nothing(site):
+    markertrace("patch", "check", site, "--accept")
+    assert not (site / ACCEPTED).exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "problem"),
+    [
+        (BUDGET, "def _thinking_budget_kernel(", "def _thinking_budget_kernel(extra,", "kernel in .* takes .extra"),
+        (BUDGET, "def _thinking_budget_kernel(", "def _other_kernel(", "kernel in .* is missing"),
+        (RUNNER, "def postprocess_sampled(\n        self,", "def postprocess_sampled(self, batch,", "takes .self, ba"),
+        (RUNNER, "class GPUModelRunner", "class class", "is not Python"),
+    ],
+)
+def test_another_signature_cannot_be_accepted(site, file, old, new, problem):
+    edit(site / file, old, new)
+    before = snapshot(site)
+    markertrace("patch", "check", site, "--accept", exit=1)
+    assert snapshot(site) == before
+    with pytest.raises(Refused, match=problem):
+        identify(site)
+
+
+def test_a_wheel_a_package_and_an_environment_are_all_checked(tmp_path):
+    site = small_copy("0.33.0", tmp_path / "env/lib/python3.12/site-packages")
+    with zipfile.ZipFile(tmp_path / "vllm.whl", "w") as wheel:
+        for path in site.rglob("*.py"):
+            wheel.write(path, path.relative_to(site))
+    for target in (tmp_path / "vllm.whl", site / "vllm", tmp_path / "env"):
+        result = json.loads(markertrace("patch", "check", target, "--json"))
+        assert (result["version"], result["fixes"]) == ("0.33.0", {"split-top-p": "not needed", "eos-override": "fits"})
+    assert "cannot be written to" in markertrace("patch", "check", tmp_path / "vllm.whl", "--accept", exit=2)
+    assert "is not a wheel" in markertrace("patch", "check", site / BUDGET, exit=2)
+
+
+def test_checking_the_installed_vllm_imports_neither_it_nor_torch():
+    said = markertrace("patch", "check", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "vllm"}

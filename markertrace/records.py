@@ -9,7 +9,7 @@ import hashlib
 import sys
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 SENTINEL = b"MARKERTRACE/"
@@ -121,3 +121,9 @@ def occurrences(tokens: Sequence[int], marker: Sequence[int]) -> Iterator[int]:
             return
         if list(tokens[at : at + len(wanted)]) == wanted:
             yield at
+
+
+def sources_digest(sources: Mapping[str, str]) -> str:
+    """Binds a selftest receipt to the files that a header lists."""
+    listing = "".join(f"{sources[name]}  {name}\n" for name in sorted(sources))
+    return hashlib.sha256(listing.encode(errors="replace")).hexdigest()

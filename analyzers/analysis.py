@@ -1,0 +1,229 @@
+"""Load, then join, then judge."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from markertrace.analyzers import entries
+from markertrace.analyzers import rules as rule_sets
+from markertrace.analyzers.judging import Judge, Outcome
+from markertrace.analyzers.model import NATIVE, V1, Reason
+from markertrace.analyzers.readers import sources, strict_json
+from markertrace.analyzers.readers.bodies import Body, read_bodies
+from markertrace.analyzers.readers.logs import Logs, read_in_turn
+from markertrace.analyzers.readers.requests import read_requests
+from markertrace.analyzers.readers.sources import PathLike, Source, Tap
+from markertrace.analyzers.receipt import NOT_RECONCILED, SCHEMA, Receipt, caveats, describe_server, encode
+from markertrace.analyzers.vocabulary import Vocabulary
+from markertrace.errors import MarkertraceError
+
+if TYPE_CHECKING:
+    from markertrace.analyzers.readers.native import NativeTraces
+    from markertrace.analyzers.readers.v1 import V1Traces
+
+__all__ = ["analyze", "analyzer_sha256"]
+
+#: From here on, orjson, temporary files and more processes repay their start-up.
+LARGE_BYTES = 4 << 20
+_SHARED_SOURCES = ("records.py", "roles.py")
+_TURN_ON = "Serve with `markertrace serve` or MARKERTRACE=1, and pass the workers' standard output or MARKERTRACE_DIR."
+
+
+def analyzer_sha256() -> str:
+    """Over the source files that decide a receipt, in path order."""
+    import markertrace
+
+    here = os.path.dirname(__file__)
+    paths = {f"markertrace/{name}": os.path.join(markertrace.__path__[0], name) for name in _SHARED_SOURCES}
+    for folder in ("", "readers/"):
+        names = (name for name in os.listdir(os.path.join(here, folder)) if name.endswith(".py"))
+        paths |= {f"analyzers/{folder}{name}": os.path.join(here, folder, name) for name in names}
+    digest = hashlib.sha256()
+    for name in sorted(paths):
+        with open(paths[name], "rb") as file:
+            digest.update(file.read())
+    return digest.hexdigest()
+
+
+def analyze(
+    *,
+    logs: Sequence[PathLike],
+    responses: Sequence[PathLike] | None = None,
+    startup_logs: Sequence[PathLike] = (),
+    requests: Sequence[PathLike] = (),
+    rules: str | None = None,
+    planned_rules: str | None = None,
+    ranks: Sequence[int] | None = None,
+    tokenizer: str | None = None,
+    family: str | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> Receipt:
+    """Judge `responses` against `logs`. With `responses=None`, summarise the traces alone, as not reconciled.
+
+    Bad evidence gives an unknown receipt. MarkertraceError means that the call itself cannot run.
+    `progress` is called with the bytes read so far and their total.
+    """
+    chosen, planned = (rule_sets.resolve(name) if name else None for name in (rules, planned_rules))
+    listed = [sources.expand(paths) for paths in (logs, startup_logs, responses or (), requests)]
+    worker_files, startup_files, response_files, request_files = listed
+    if sum(source.path == sources.STDIN for files in listed for source in files) > 1:
+        raise MarkertraceError("Standard input can stand for only one file. Save the other first.")
+    vocabulary = Vocabulary(tokenizer, family)
+    size = sum(LARGE_BYTES if source.size is None else source.size for files in listed for source in files)
+    large = size >= LARGE_BYTES or any(source.path.endswith(".gz") for source in worker_files)
+    if large:
+        strict_json.prefer_orjson()
+    tick = _ticker(progress, size)
+    asked, request_hashes = read_requests(request_files)
+
+    found, logs_hash, startup_hash = _read_logs(worker_files, startup_files, large, tick)
+    traces = _traces(found, ranks)
+    usual = planned or rule_sets.default_for(traces.format)
+    # Without a response there is no exact one to compare with.
+    rule_set = rule_sets.STOP_AWARE_1 if responses is None else chosen or usual
+    blocked = _blocking_reason(found)
+    judge, receipt = Judge(traces, rule_set, vocabulary, asked, blocked), Receipt()
+    reasons = [blocked] if blocked else []
+    response_hashes: list[str | None] = []
+    if responses is not None:
+        bodies = _bodies(response_files, response_hashes, tick)
+        _judge_responses(judge, traces, bodies, receipt, in_parallel=large and traces.format == NATIVE and not asked)
+        _check_request_count(asked, judge)
+        if not response_files:
+            reasons.append(Reason("no_response", "no response file was found. Pass a file, or a folder that holds some."))
+    elif not blocked:
+        for entry in judge.without_responses():
+            receipt.add(entry)
+        if not receipt:
+            failures = [reason for start in traces.starts for reason in start.reasons]
+            reasons.append(failures[0] if failures else Reason("no_trace", "the logs hold a start-up, but no request."))
+
+    summary = receipt.summary()
+    unknown = bool(reasons or summary["requests"][entries.UNKNOWN])
+    reanalysis = responses is not None and rule_set is not usual
+    notes = caveats(traces.starts)
+    if reanalysis:
+        notes.insert(0, f"This is a re-analysis under {rule_set.name}. The rules for this evidence are {usual.name}.")
+    if responses is None:
+        notes.insert(0, "NOT RECONCILED: this is the workers' word alone. Pass --response to check what clients got.")
+    receipt.head = {
+        "schema": SCHEMA,
+        "status": NOT_RECONCILED if responses is None and not reasons else entries.UNKNOWN if unknown else entries.RECONCILED,
+        "rules": rule_set.name,
+        "reanalysis": reanalysis,
+        "analyzer_sha256": analyzer_sha256(),
+        "logs_sha256": logs_hash,
+        "startup_logs_sha256": startup_hash if startup_files else None,
+        "response_sha256": response_hashes,
+        "request_sha256": request_hashes,
+        "reasons": [reason._asdict() for reason in reasons],
+        "notes": notes,
+        "summary": summary,
+        "servers": [describe_server(start) for start in traces.starts],
+    }
+    return receipt
+
+
+def _ticker(progress: Callable[[int, int], object] | None, total: int) -> Tap:
+    done = 0
+
+    def tick(chunk: bytes) -> None:
+        nonlocal done
+        done += len(chunk)
+        if progress:
+            progress(done, max(total, done))
+
+    return tick
+
+
+def _read_logs(worker: list[Source], startup: list[Source], large: bool, tick: Tap) -> tuple[Logs, str | None, str | None]:
+    found = Logs()
+    startup_hash = read_in_turn(found, startup, tick)
+    found.settle()
+    found.untraced.clear()
+    if large:
+        from markertrace.analyzers.parallel import read_large_logs
+
+        return found, read_large_logs(found, worker, tick), startup_hash
+    logs_hash = read_in_turn(found, worker, tick)
+    found.settle()
+    return found, logs_hash, startup_hash
+
+
+def _traces(found: Logs, ranks: Sequence[int] | None) -> NativeTraces | V1Traces:
+    if found.v1 and not found.requests:
+        from markertrace.analyzers.readers.v1 import V1Traces
+
+        return V1Traces(found, ranks)
+    from markertrace.analyzers.readers.native import NativeTraces
+
+    return NativeTraces(found)
+
+
+def _blocking_reason(found: Logs) -> Reason | None:
+    """What keeps every request from being judged."""
+    if found.limits:
+        return found.limits[0]
+    if found.requests and any(line.kind == "step" for line in found.v1):
+        return Reason("mixed_formats", f"the logs hold both {NATIVE} and {V1} requests. Analyze each server's log alone.")
+    if found.processes or (found.v1 and not (found.untraced and all(line.kind == "gpu_selftest" for line in found.v1))):
+        return None
+    if found.newer_format:
+        return Reason("unsupported_format", found.newer_format)
+    held = "; ".join(found.untraced) or ("every trace line is damaged" if found.damaged else "no file was found")
+    return Reason("no_trace", f"the logs hold no trace: {held}.{found.why_lost()} {_TURN_ON}")
+
+
+def _bodies(files: list[Source], hashes: list[str | None], tick: Tap) -> Iterator[Body]:
+    for source in files:
+        digest, whole = hashlib.sha256(), True
+        for body in read_bodies(source, lambda chunk: (digest.update(chunk), tick(chunk))):  # type: ignore[func-returns-value]  # noqa: B023
+            whole = not (body.problem and body.problem.code == "past_limit")
+            yield body
+        hashes.append(digest.hexdigest() if whole else None)
+
+
+def _judge_responses(judge: Judge, traces: Any, bodies: Iterator[Body], receipt: Receipt, in_parallel: bool) -> None:
+    outcomes: Iterator[Outcome] = (o for number, body in enumerate(bodies) for o in judge.bodies([body], number))
+    if in_parallel:
+        from markertrace.analyzers.parallel import judge_in_batches
+
+        outcomes = judge_in_batches(judge, bodies)
+    claims: dict[str, int] = {}
+    doubted: dict[int, Reason] = {}
+    for number, (entry, claim) in enumerate(outcomes):
+        receipt.add(entry)
+        if claim and (first := claims.setdefault(claim, number)) != number:
+            message = "two responses fit its one traced request. Pass each response once, with an id of its own."
+            doubted[first] = doubted[number] = Reason("ambiguous_request", message)
+    if traces.format == V1:
+        doubted |= _could_be_unclaimed(judge, traces, set(claims.values()))
+    for number, reason in doubted.items():
+        receipt.replace(number, encode(entries.withdrawn(receipt.entry(number), reason)))
+
+
+def _could_be_unclaimed(judge: Judge, traces: V1Traces, reconciled: set[int]) -> dict[int, Reason]:
+    """Order is all that ties a response to a v1 request. With responses left out, a later twin may be the true one."""
+    doubted = {}
+    later: dict[int, list[tuple[str, list[int]]]] = {}
+    for trace in traces.unclaimed():
+        if trace.ranks:
+            later.setdefault(trace.longest.settings.prompt_length, []).append((trace.name, trace.longest.tokens))
+    for number in reconciled:
+        choice = judge.judged_in_order[number]
+        for name, tokens in later.get(len(choice.prompt), ()):
+            if tokens[: len(choice.tokens)] == choice.tokens:
+                message = f"{name}, which has no response here, fits it too. Give every response, in the order sent."
+                doubted[number] = Reason("ambiguous_request", message)
+                break
+    return doubted
+
+
+def _check_request_count(asked: Sequence[Any], judge: Judge) -> None:
+    if asked and not any(request.custom_id for request in asked) and len(asked) != judge.responses:
+        raise MarkertraceError(
+            f"There are {len(asked)} requests and {judge.responses} responses. Give one --request for each, in order."
+        )

@@ -1,0 +1,141 @@
+"""Say whether each reasoning close was forced by the thinking budget or sampled by the model.
+
+From a checkout, this runs with nothing installed: python3 analyzers/analyze.py --help
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+if not __package__:
+    # Run as a script. The checkout's own code is used, even where another copy is installed or symlinks were lost.
+    sys.path[0] = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+    __import__("markertrace").__path__.append(sys.path[0])
+
+from markertrace.analyzers.analysis import analyze
+from markertrace.analyzers.findings import CODES
+from markertrace.analyzers.table import render_receipt
+from markertrace.analyzers.vocabulary import FAMILIES
+from markertrace.errors import MarkertraceError
+from markertrace.outputs import require_new, write_new
+from markertrace.text import printable
+
+_EXITS = "Exit 0: reconciled. Exit 1: unknown, or a --fail-on finding; the receipt is still written. Exit 2: cannot run."
+
+
+def _parser(prog: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog, description=__doc__.splitlines()[0], epilog=_EXITS, allow_abbrev=False)
+    files = {
+        "--logs": "worker logs: files, folders, or - for standard input",
+        "--response": "API responses with token ids; without any, the traces are summarised, as not reconciled",
+        "--startup-logs": "logs that hold the selftest receipts, if --logs does not",
+        "--request": "the request bodies, in the responses' order, for budget_not_received",
+    }
+    for flag, text in files.items():
+        parser.add_argument(flag, nargs="+", action="extend", required=flag == "--logs", metavar="F", help=text)
+    add = parser.add_argument
+    add("--rules", metavar="R", help="exact or stop-aware, with or without /1 (default: by the trace's format)")
+    add("--planned-rules", metavar="R", help="the rules that a plan froze; any others make a re-analysis")
+    add("--ranks", nargs="+", metavar="N", help="for marker-trace/v1: a count, or a list such as 0,1 (default: 0,1)")
+    add("--tokenizer", metavar="T", help="a tokenizer.json, its folder or a model's name, for text_split_mismatch")
+    add("--family", choices=FAMILIES, help="take turn and tool-call ids from this preset")
+    add("--fail-on", nargs="+", action="extend", metavar="CODE", help="exit 1 if any request has this finding")
+    add("--output", metavar="F", help="write the receipt, or the rows, to this new file")
+    add("--format", choices=("table", "json", "jsonl"), default="table", help="jsonl gives a row for each request")
+    add("--json", action="store_const", dest="format", const="json", help="print the receipt in place of the table")
+    return parser
+
+
+def _ranks(words: list[str] | None) -> list[int] | None:
+    if not words:
+        return None
+    parts = ",".join(words).split(",")
+    if not all(part.isascii() and part.isdigit() and len(part) < 5 for part in parts):
+        raise MarkertraceError(f"--ranks is {' '.join(words)!r}. Give a count such as 4, or a list such as 0,1.")
+    numbers = sorted({int(part) for part in parts})
+    return list(range(numbers[0] or 1)) if len(parts) == 1 else numbers
+
+
+def _finding_codes(words: list[str] | None) -> list[str]:
+    codes = ",".join(words).split(",") if words else []
+    if unknown := [code for code in codes if code not in CODES]:
+        raise MarkertraceError(f"There is no finding {unknown[0]!r}. --fail-on takes: {', '.join(CODES)}.")
+    return codes
+
+
+class _Progress:
+    """One line on a terminal, once the work has taken long enough to need it."""
+
+    def __init__(self) -> None:
+        self._due, self._shown = time.monotonic() + 0.5, False
+
+    def __call__(self, done: int, total: int) -> None:
+        if time.monotonic() > self._due:
+            self._due, self._shown = time.monotonic() + 0.1, True
+            print(f"\rRead {done >> 20} of {total >> 20} MiB", end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _run(options: argparse.Namespace) -> int:
+    fail_on = _finding_codes(options.fail_on)
+    for code, needed in (("budget_not_received", "request"), ("text_split_mismatch", "tokenizer")):
+        if code in fail_on and not (getattr(options, needed) and options.response):
+            raise MarkertraceError(f"--fail-on {code} could never fail without --{needed} and --response. Add them.")
+    if options.request and not options.response:
+        raise MarkertraceError("--request is matched to responses by order. Add --response.")
+    if options.output:
+        require_new(options.output)
+    progress = _Progress()
+    try:
+        receipt = analyze(
+            logs=options.logs,
+            responses=options.response,
+            startup_logs=options.startup_logs or (),
+            requests=options.request or (),
+            rules=options.rules,
+            planned_rules=options.planned_rules,
+            ranks=_ranks(options.ranks),
+            tokenizer=options.tokenizer,
+            family=options.family,
+            progress=progress if sys.stderr.isatty() else None,
+        )
+    finally:
+        progress.clear()
+    data = receipt.rows if options.format == "jsonl" else receipt.chunks
+    if options.output:
+        write_new(options.output, data())
+    if options.format == "table" or (options.format == "jsonl" and options.output):
+        sys.stdout.buffer.write(f"{render_receipt(receipt)}\n".encode(sys.stdout.encoding, "backslashreplace"))
+    else:
+        sys.stdout.buffer.writelines(data())
+    sys.stdout.flush()
+    if failed := [code for code in fail_on if code in receipt.head["summary"]["findings"]]:
+        print(f"markertrace: failing on the finding {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed or receipt.status == "unknown" else 0
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    try:
+        return _run(_parser(prog).parse_args(argv))
+    except MarkertraceError as error:
+        print(f"markertrace: {printable(str(error))}", file=sys.stderr)
+        return error.exit_code
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        print(f"markertrace: {printable(str(error))}. Check the disk, and TMPDIR.", file=sys.stderr)
+        return MarkertraceError.exit_code
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+"""Takes each response to its trace and its entry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from markertrace.analyzers import entries, rules
+from markertrace.analyzers.model import V1, Choice, Reason, Trace, Unreadable
+from markertrace.analyzers.readers.bodies import Body
+from markertrace.analyzers.readers.requests import Asked
+from markertrace.analyzers.readers.responses import read_responses
+from markertrace.analyzers.receipt import NOT_RECONCILED, Encoded, encode
+from markertrace.analyzers.vocabulary import Vocabulary
+from markertrace.records import occurrences
+
+if TYPE_CHECKING:
+    from markertrace.analyzers.readers.native import NativeTraces
+    from markertrace.analyzers.readers.v1 import V1Traces
+
+#: Later requests hold every token and row only where something is wrong, which keeps a fleet's receipt small.
+FULL_ENTRIES = 200
+
+
+class Outcome(NamedTuple):
+    entry: Encoded
+    claim: str | None  # the trace that its verdicts rest on
+
+
+class Judge:
+    def __init__(
+        self,
+        traces: NativeTraces | V1Traces,
+        rule_set: rules.RuleSet,
+        vocabulary: Vocabulary,
+        asked: Sequence[Asked],
+        blocked: Reason | None,
+    ) -> None:
+        self._traces, self._rule_set, self._vocabulary, self._blocked = traces, rule_set, vocabulary, blocked
+        self._asked = asked
+        self._asked_by_id = {request.custom_id: request for request in asked if request.custom_id}
+        self.responses = 0
+        markers = {tuple(start.markers.natural_end) for start in traces.starts if start.markers}
+        self._only_close = list(markers.pop()) if len(markers) == 1 else []
+        self.judged_in_order: list[Choice] = []
+
+    def bodies(self, bodies: Sequence[Body], before: int) -> list[Outcome]:
+        """`before` counts the bodies that came earlier."""
+        outcomes = []
+        for number, body in enumerate(bodies, start=before):
+            for place, response in enumerate(read_responses(body)):
+                asked = self._asked_by_id.get(response.custom_id or "")
+                if not self._asked_by_id and self.responses < len(self._asked):
+                    asked = self._asked[self.responses]
+                self.responses += 1
+                outcomes += [self._choice(choice, asked, number + place < FULL_ENTRIES) for choice in response.choices]
+        return outcomes
+
+    def _choice(self, choice: Choice, asked: Asked | None, full: bool) -> Outcome:
+        if self._traces.format == V1:
+            self.judged_in_order.append(choice._replace(content="", reasoning=""))
+        try:
+            if problem := self._blocked or choice.problem:
+                self._traces.skip()
+                raise Unreadable(*problem)
+            trace = self._traces.match(choice)
+        except Unreadable as error:
+            entry = entries.unmatched(choice, error.reason, self._only_close)
+            if self._blocked and choice.problem:
+                entry["reasons"].append(choice.problem._asdict())
+            return Outcome(encode(entry), None)
+        entry = entries.judged(self._rule_set, trace, choice, asked, self._vocabulary, full)
+        return Outcome(encode(entry), None if entry["forced_indices"] is None else trace.name)
+
+    def without_responses(self) -> Iterator[Encoded]:
+        """Each trace, judged as if the client had received its commits up to the first stop or cap."""
+        for number, trace in enumerate(self._traces.every_trace()):
+            choice = _as_if_received(trace)
+            entry = entries.judged(self._rule_set, trace, choice, None, self._vocabulary, number < FULL_ENTRIES)
+            entry["status"] = entries.UNKNOWN if entry["reasons"] else NOT_RECONCILED
+            if entry["ended"] and entry["ended"]["by"] == "abort":
+                entry["ended"] = None
+            yield encode(entry)
+
+
+def _as_if_received(trace: Trace) -> Choice:
+    name = trace.name if trace.start.format == V1 else trace.name.split()[0]
+    if not trace.ranks:
+        return Choice("", name)
+    view = min(trace.ranks.values(), key=lambda rank: len(rank.tokens))
+    settings, tokens = view.settings, view.tokens
+    caps = [settings.max_tokens, settings.max_length and settings.max_length - settings.prompt_length]
+    ends = [(cap, 1, "length") for cap in caps if cap and cap <= len(tokens)]
+    ends += [(at + 1, 0, "stop") for stop in settings.stop_ids for at in occurrences(tokens, [stop])]
+    count, _, finish_reason = min(ends, default=(len(tokens), 0, "abort"))
+    return Choice("", name, chat=False, tokens=tokens[:count], finish_reason=finish_reason)

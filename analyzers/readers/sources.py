@@ -1,0 +1,139 @@
+"""Files, folders and standard input as blocks of whole lines: unzipped, in UTF-8, and hashed as they are stored."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+import stat
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from markertrace.analyzers.model import Unreadable
+from markertrace.errors import MarkertraceError
+
+BLOCK = 1 << 20
+#: A managed log command returns a whole log as one line.
+MAX_LINE = 256 << 20
+MAX_UNZIPPED = 256 << 30
+#: Logs shrink some tens of times. Past the allowance, a higher ratio is refused at once.
+MAX_RATIO, RATIO_ALLOWANCE = 500, 256 << 20
+STDIN = "-"
+
+PathLike = str | os.PathLike[str]
+Tap = Callable[[bytes], object]
+
+
+class Source(NamedTuple):
+    path: str
+    size: int | None  # fixed when it is listed, so that a growing log is hashed and read to the same point
+
+    @property
+    def name(self) -> str:
+        return "standard input" if self.path == STDIN else os.path.basename(self.path)
+
+
+def expand(paths: Iterable[PathLike]) -> list[Source]:
+    """A folder stands for the files under it, in natural order, less the hidden ones."""
+    found = []
+    for path in map(os.fspath, paths):
+        try:
+            found += [Source(path, None)] if path == STDIN else _listing(path)
+        except OSError as error:
+            raise MarkertraceError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
+    return found
+
+
+def _listing(path: str) -> list[Source]:
+    facts = os.stat(path)
+    if not stat.S_ISDIR(facts.st_mode):
+        return [Source(path, facts.st_size if stat.S_ISREG(facts.st_mode) else None)]
+    with os.scandir(path) as entries:
+        wanted = [e for e in entries if e.name[0] != "." and (e.is_file() or e.is_dir(follow_symlinks=False))]
+    return [source for entry in sorted(wanted, key=lambda e: _natural(e.name)) for source in _listing(entry.path)]
+
+
+def _natural(name: str) -> tuple[str, str]:
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(24), name), name
+
+
+def stored_bytes(source: Source, tap: Tap = len) -> Iterator[bytes]:
+    left = sys.maxsize if source.size is None else source.size
+    try:
+        with open(0 if source.path == STDIN else source.path, "rb", closefd=source.path != STDIN) as file:
+            while left and (chunk := file.read(min(BLOCK, left))):
+                left -= len(chunk)
+                tap(chunk)
+                yield chunk
+    except OSError as error:
+        raise MarkertraceError(f"Cannot read {source.path}: {error.strerror}. Check the path.") from None
+
+
+def blocks(source: Source, tap: Tap, damaged: Callable[[str], object]) -> Iterator[bytes]:
+    """Every block ends with a newline. `tap` sees each stored byte; `damaged` hears of a gzip file that breaks off."""
+    head, chunks = _peek(stored_bytes(source, tap))
+    if head.startswith(b"\x1f\x8b"):
+        head, chunks = _peek(_unzipped(chunks, source.name, damaged))
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        chunks = (text.encode() for text in codecs.iterdecode(chunks, "utf-16", "replace"))
+    elif head.startswith(codecs.BOM_UTF8):
+        chunks = chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
+
+    unfinished: list[bytes] = []
+    held = 0
+    for chunk in chunks:
+        end = chunk.rfind(b"\n") + 1
+        if held + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE:
+            raise past_limit(f"{source.name} has a line longer than the limit of {MAX_LINE >> 20} MiB")
+        if end:
+            yield b"".join([*unfinished, memoryview(chunk)[:end]])
+            unfinished, held = [], 0
+        unfinished.append(chunk[end:])
+        held += len(chunk) - end
+    if held:
+        yield b"".join([*unfinished, b"\n"])
+
+
+def past_limit(problem: str) -> Unreadable:
+    return Unreadable("past_limit", f"{problem}. Check that it is the right file, or split it.")
+
+
+def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    head = next(filter(None, chunks), b"")
+    return head, chain([head], chunks)
+
+
+def _unzipped(chunks: Iterator[bytes], name: str, damaged: Callable[[str], object]) -> Iterator[bytes]:
+    import gzip
+
+    stream, produced = _ChunkReader(chunks), 0
+    try:
+        with gzip.GzipFile(fileobj=stream) as file:
+            while chunk := file.read1(BLOCK):
+                produced += len(chunk)
+                if produced > min(MAX_UNZIPPED, max(RATIO_ALLOWANCE, MAX_RATIO * stream.consumed)):
+                    limits = f"{MAX_RATIO} times its size or {MAX_UNZIPPED >> 30} GiB"
+                    raise past_limit(f"{name} unzips to more than the limit of {limits}")
+                yield chunk
+    except (EOFError, OSError, zlib.error):
+        damaged(f"{name} is a gzip file that is cut or damaged after {produced} bytes. Copy it again.")
+        for _ in chunks:  # the hash covers the rest too
+            pass
+
+
+class _ChunkReader(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._current = chunks, io.BytesIO()
+        self.consumed = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = self._current.read(size)
+        if size and len(data) < size:
+            self._current = io.BytesIO(next(self._chunks, b""))
+            data += self._current.read(size - len(data))
+        self.consumed += len(data)
+        return data

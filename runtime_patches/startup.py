@@ -1,0 +1,84 @@
+"""A worker's start: refuse, run the gates, log the receipt, and only then let weights load."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import sys
+from typing import Any
+
+from markertrace.errors import MarkertraceError, Refused
+from markertrace.runtime_patches import hooks, refusals
+from markertrace.runtime_patches.provenance import describe_installed_build
+from markertrace.runtime_patches.tracer.header import describe_server, markers_of, shape_of
+from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
+from markertrace.runtime_patches.tracer.settings import Settings
+
+#: Longer than both gates' limits together.
+RANK_WAIT = datetime.timedelta(seconds=420)
+
+
+def start(worker: Any) -> None:
+    try:
+        _start(worker)
+    except MarkertraceError as error:
+        _say(str(error))  # on a line of its own: vLLM buries the exception in tracebacks
+        raise
+
+
+def _say(message: str) -> None:
+    os.write(2, f"markertrace: {message}\n".encode(errors="replace"))
+
+
+def _start(worker: Any) -> None:
+    settings = Settings.read(os.environ)
+    refusals.check_runner(worker.model_runner)
+    refusals.check_config(worker.vllm_config)
+    build = describe_installed_build()
+    _wait_for_ranks("Set MARKERTRACE=1 on every node.")
+    if worker.model_runner.is_last_pp_rank:  # no other stage samples
+        _start_sampling_rank(worker, settings, build)
+    _wait_for_ranks("Its own message says why.")
+
+
+def _start_sampling_rank(worker: Any, settings: Settings, build: dict[str, Any]) -> None:
+    from vllm.distributed import get_tp_group
+
+    # The gates come in here, and not at the top, because they are built on the tracer.
+    from markertrace.selftests import gates
+
+    group, runner = get_tp_group(), worker.model_runner
+    process = process_identity(group.broadcast_object(os.urandom(4).hex()), group.rank_in_group)
+    log = TraceLog(process, settings.open_sink(process))
+    markers, shape = markers_of(worker.vllm_config), shape_of(runner)
+
+    def timed_out(receipt: gates.Receipt) -> None:
+        log.announce(receipt.document(), None)
+        _say(receipt.failure)
+        sys.stdout.flush()
+        os._exit(1)  # the worker's own thread is the one that hangs
+
+    options = gates.Options(markers, shape, waive_sampling=settings.waive_sampling_gate)
+    receipt = gates.run(runner.device, build, options, timed_out)
+    if receipt.failure:
+        log.announce(receipt.document(), None)
+        raise Refused(receipt.failure)
+
+    header = build | describe_server(worker.vllm_config, markers, shape)
+    header |= {"device": receipt.device, "detail": settings.detail, "selftest": receipt.summary()}
+    if not log.announce(receipt.document(), header):
+        raise MarkertraceError(f"Cannot write the trace to {settings.folder or 'standard output'}. Free some space.")
+    _say(f"rank {group.rank_in_group}: {receipt.headline}. Tracing to {settings.folder or 'standard output'}.")
+    hooks.install(worker, markers, shape, log, settings.detail == "steps")
+
+
+def _wait_for_ranks(advice: str) -> None:
+    import torch
+    from vllm.distributed import get_world_group
+
+    world = get_world_group()
+    if world.world_size > 1:
+        try:
+            torch.distributed.monitored_barrier(world.cpu_group, RANK_WAIT, wait_all_ranks=True)
+        except RuntimeError:
+            raise Refused(f"Another rank did not get through the tracer's start-up. {advice}") from None

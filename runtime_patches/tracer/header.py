@@ -1,0 +1,64 @@
+"""Describes a rank: all that the analyzer needs besides a request's own records."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from markertrace.roles import roles_in
+from markertrace.runtime_patches.tracer.layout import Markers, Shape
+
+
+def markers_of(config: Any) -> Markers:
+    reasoning = config.reasoning_config
+    names = ("reasoning_start_token_ids", "reasoning_end_token_ids", "natural_reasoning_end_token_ids")
+    return Markers(*(tuple(getattr(reasoning, name, None) or ()) for name in names))
+
+
+def shape_of(runner: Any) -> Shape:
+    states = runner.req_states
+    return Shape(states.max_num_reqs, states.num_speculative_steps + 1, states.vocab_size, states.max_model_len)
+
+
+def describe_server(config: Any, markers: Markers, shape: Shape) -> dict[str, Any]:
+    parallel, model = config.parallel_config, config.model_config
+    return {
+        "model": model.served_model_name,
+        "revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
+        "ranks": parallel.tensor_parallel_size,
+        "topology": {
+            "tp": parallel.tensor_parallel_size,
+            "dcp": parallel.decode_context_parallel_size,
+            "pp": parallel.pipeline_parallel_size,
+            "dp": parallel.data_parallel_size,
+            "dp_rank": parallel.data_parallel_index,
+            "drafts": shape.rows - 1,
+            "sharded": bool(parallel.enable_batch_sharded_sampling),
+        },
+        "markers": dataclasses.asdict(markers),
+        "shaping": _shaping(config),
+        "roles": _roles(model),
+    }
+
+
+def _shaping(config: Any) -> list[str]:
+    """What, besides the budget, can decide a token of any request on this server."""
+    from importlib.metadata import entry_points
+
+    acceptance = config.speculative_config.rejection_sample_method if config.speculative_config else "standard"
+    present = {
+        "custom_processors": config.model_config.logits_processors or entry_points(group="vllm.logits_processors"),
+        "watermark": getattr(config, "watermark_config", None),
+        "block_acceptance": acceptance == "block",
+        "lenient_acceptance": acceptance not in ("standard", "block"),
+    }
+    return [name for name, value in present.items() if value]
+
+
+def _roles(model: Any) -> dict[str, list[int]]:
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    try:
+        return roles_in(cached_tokenizer_from_config(model).get_added_vocab())
+    except Exception:  # only findings use these, and the analyzer can take them from --tokenizer or --family
+        return {}

@@ -1,0 +1,37 @@
+"""The slab: what the device records for one request in one step, as int32[FIELDS, rows]."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from markertrace import records
+
+# Written where the budget's stage runs.
+MARK, POSITION, STORED_TOKEN, LOGIT, PROBABILITY, TOP_TOKEN, BUDGET, LAST_OPEN, LAST_CLOSE = range(9)
+# Written at the commit. All but TOKEN repeat along the rows.
+TOKEN, SLOT, LENGTH, SAMPLED = range(9, 13)
+FIELDS = 13
+
+# The values of MARK.
+UNSEEN, SKIPPED, BYPASSED, DECLINED, STORED = range(5)
+MARK_LETTERS = records.UNSEEN + records.SKIPPED + records.BYPASSED + records.DECLINED + records.STORED
+
+#: In no finished slab: no id or length is this large, and as a float it is a NaN that the kernel never writes.
+NOT_ARRIVED = 0x7FA5A5A5
+
+
+@dataclass(frozen=True)
+class Markers:
+    start: tuple[int, ...]
+    forced_end: tuple[int, ...]
+    natural_end: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The server's sizes, which fix the tracer's buffers and the way its kernels are compiled."""
+
+    slots: int
+    rows: int  # for each request: its drafts and one more
+    vocabulary: int
+    max_model_len: int

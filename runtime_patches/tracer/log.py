@@ -1,0 +1,100 @@
+"""Numbers a process's records, repeats its header, and counts what could not be written."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from markertrace import records
+from markertrace.runtime_patches.tracer.requests import Request
+from markertrace.runtime_patches.tracer.sinks import Sink
+
+#: So that any rotated file, and any minute of a busy log, can be judged alone.
+HEADER_EVERY_BYTES = 1 << 20
+HEADER_EVERY_S = 60.0
+_HEADER_SERIAL, _SELFTEST_SERIAL = 0, 1
+
+_ascii_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def _encoder() -> Callable[[Any], bytes]:
+    def plain(value: Any) -> bytes:
+        return _ascii_json(value).encode()
+
+    try:
+        import orjson
+    except ImportError:
+        return plain
+
+    def quick(value: Any) -> bytes:
+        try:
+            text = orjson.dumps(value)
+        except TypeError:  # an integer beyond 64 bits, or a lone surrogate
+            return plain(value)
+        return text if text.isascii() else plain(value)
+
+    return quick
+
+
+def process_identity(engine: str, rank: int) -> str:
+    return f"{engine}.{rank}.{os.urandom(3).hex()}"
+
+
+class TraceLog:
+    def __init__(self, process: str, sink: Sink) -> None:
+        self._process, self._sink = process, sink
+        self._encode = _encoder()
+        self._header = b""
+        self._header_time, self._since_header = 0.0, 0
+        self._sequence = 0
+        self._lines: list[bytes] = []
+        self._lines_dropped = 0
+        self._reported, self._report_serial = (0, 0), _SELFTEST_SERIAL
+
+    def announce(self, receipt: dict[str, Any], header: dict[str, Any] | None) -> bool:
+        """Log the selftest's receipt and, if the server may go on, the header. False if that could not be written."""
+        self._add("selftest", records.NO_REQUEST, _SELFTEST_SERIAL, 0, self._encode(receipt))
+        if header is not None:
+            self._header = self._encode(header)
+            self._add_header()
+        self.flush()
+        return not self._lines_dropped
+
+    def write_json(self, request: Request, kind: str, body: Any) -> None:
+        if request.closed:
+            return
+        if not self._lines:
+            self._repeat_header_if_due()
+        request.piece += self._add(kind, request.name, request.serial, request.piece, self._encode(body))
+
+    def flush(self, requests_dropped: int = 0) -> None:
+        counts = (requests_dropped, self._lines_dropped)
+        if counts != self._reported and self._lines:
+            self._reported, self._report_serial = counts, self._report_serial + 1
+            body = self._encode({"requests": requests_dropped, "lines": self._lines_dropped})
+            self._add("dropped", records.NO_REQUEST, self._report_serial, 0, body)
+        if not self._lines:
+            return
+        lines, self._lines = self._lines, []
+        self._since_header += sum(map(len, lines))
+        if dropped := self._sink.write(lines):
+            self._lines_dropped += dropped
+            self._since_header = HEADER_EVERY_BYTES + 1  # the header may have been among them
+
+    def _repeat_header_if_due(self) -> None:
+        stale = self._since_header > HEADER_EVERY_BYTES or time.monotonic() - self._header_time > HEADER_EVERY_S
+        if self._sink.begins_a_file() or stale:
+            self._add_header()
+
+    def _add_header(self) -> None:
+        self._header_time, self._since_header = time.monotonic(), 0
+        self._add("header", records.NO_REQUEST, _HEADER_SERIAL, 0, self._header)
+
+    def _add(self, kind: str, name: str, serial: int, piece: int, body: bytes) -> int:
+        lines = records.lines(self._process, self._sequence, kind, name, serial, piece, body)
+        self._lines += lines
+        self._sequence += len(lines)
+        return len(lines)

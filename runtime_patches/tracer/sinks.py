@@ -1,0 +1,93 @@
+"""Where lines go. A sink may block, as only the writer's thread calls it, but it never raises."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import deque
+from pathlib import Path
+from typing import Protocol
+
+FILES_UNDER_A_CAP = 4
+
+
+class Sink(Protocol):
+    def write(self, lines: list[bytes]) -> int:
+        """Return how many of the lines were dropped."""
+
+    def begins_a_file(self) -> bool:
+        """Whether the next line will be the first of a file."""
+
+
+class Stdout:
+    def __init__(self) -> None:
+        self._descriptor = os.dup(1)  # vLLM points descriptor 1 at /dev/null for moments
+
+    def write(self, lines: list[bytes]) -> int:
+        dropped = 0
+        for line in lines:  # one write each: ranks share the pipe, and only short writes are atomic
+            try:
+                dropped += os.write(self._descriptor, line) != len(line)
+            except OSError:
+                dropped += 1
+        return dropped
+
+    def begins_a_file(self) -> bool:
+        return False
+
+
+class Folder:
+    """A numbered series of files for one process. Under a cap, the oldest is removed when a new one begins."""
+
+    def __init__(self, folder: Path, process: str, max_bytes: int | None) -> None:
+        self._folder, self._process = folder, process
+        self._file_limit = max_bytes // FILES_UNDER_A_CAP if max_bytes else None
+        self._max_bytes = max_bytes
+        self._finished: deque[tuple[Path, int]] = deque()
+        self._number, self._size = 0, 0
+        self._torn = False
+        folder.mkdir(parents=True, exist_ok=True)
+        self._descriptor: int | None = self._open()
+
+    @property
+    def _path(self) -> Path:
+        return self._folder / f"markertrace-{self._process}-{self._number:06d}.log"
+
+    def _open(self) -> int:
+        # Token ids spell every user's output, so the files are not for everyone on the host.
+        return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o640)
+
+    def begins_a_file(self) -> bool:
+        return self._size == 0
+
+    def write(self, lines: list[bytes]) -> int:
+        text = b"".join(lines)
+        lead = b"\n" if self._torn else b""
+        written = 0
+        with contextlib.suppress(OSError):
+            self._make_room(len(text))
+            if self._descriptor is None:
+                self._descriptor = self._open()
+            written = os.write(self._descriptor, lead + text)
+        self._size += written
+        if written:
+            self._torn = written > len(lead) and text[written - len(lead) - 1] != ord("\n")
+        self._end_full_file()
+        return text.count(b"\n", max(written - len(lead), 0))
+
+    def _make_room(self, wanted: int) -> None:
+        while self._max_bytes and self._finished:
+            if sum(size for _, size in self._finished) + self._size + wanted <= self._max_bytes:
+                return
+            self._finished.popleft()[0].unlink(missing_ok=True)
+
+    def _end_full_file(self) -> None:
+        if self._descriptor is None:
+            return
+        with contextlib.suppress(OSError):
+            removed = os.fstat(self._descriptor).st_nlink == 0  # by an operator who was freeing the disk
+            if removed or (self._file_limit and self._size >= self._file_limit):
+                descriptor, self._descriptor = self._descriptor, None
+                self._finished.append((self._path, 0 if removed else self._size))
+                self._number, self._size, self._torn = self._number + 1, 0, False
+                os.close(descriptor)

@@ -93,7 +93,9 @@ def analyze(
         _judge_responses(judge, traces, bodies, receipt, in_parallel=large and traces.format == NATIVE and not asked)
         _check_request_count(asked, judge)
         if not response_files:
-            reasons.append(Reason("no_response", "no response file was found. Pass a file, or a folder that holds some."))
+            reasons.append(
+                Reason("no_response", "no response file was found. Pass a file, or a folder that holds some.")
+            )
     elif not blocked:
         for entry in judge.without_responses():
             receipt.add(entry)
@@ -111,7 +113,11 @@ def analyze(
         notes.insert(0, "NOT RECONCILED: this is the workers' word alone. Pass --response to check what clients got.")
     receipt.head = {
         "schema": SCHEMA,
-        "status": NOT_RECONCILED if responses is None and not reasons else entries.UNKNOWN if unknown else entries.RECONCILED,
+        "status": NOT_RECONCILED
+        if responses is None and not reasons
+        else entries.UNKNOWN
+        if unknown
+        else entries.RECONCILED,
         "rules": rule_set.name,
         "reanalysis": reanalysis,
         "analyzer_sha256": analyzer_sha256(),
@@ -139,7 +145,9 @@ def _ticker(progress: Callable[[int, int], object] | None, total: int) -> Tap:
     return tick
 
 
-def _read_logs(worker: list[Source], startup: list[Source], large: bool, tick: Tap) -> tuple[Logs, str | None, str | None]:
+def _read_logs(
+    worker: list[Source], startup: list[Source], large: bool, tick: Tap
+) -> tuple[Logs, str | None, str | None]:
     found = Logs()
     startup_hash = read_in_turn(found, startup, tick)
     found.settle()
@@ -168,7 +176,9 @@ def _blocking_reason(found: Logs) -> Reason | None:
     if found.limits:
         return found.limits[0]
     if found.requests and any(line.kind == "step" for line in found.v1):
-        return Reason("mixed_formats", f"the logs hold both {NATIVE} and {V1} requests. Analyze each server's log alone.")
+        return Reason(
+            "mixed_formats", f"the logs hold both {NATIVE} and {V1} requests. Analyze each server's log alone."
+        )
     if found.processes or (found.v1 and not (found.untraced and all(line.kind == "gpu_selftest" for line in found.v1))):
         return None
     if found.newer_format:

@@ -24,7 +24,9 @@ from markertrace.errors import MarkertraceError
 from markertrace.outputs import require_new, write_new
 from markertrace.text import printable
 
-_EXITS = "Exit 0: reconciled. Exit 1: unknown, or a --fail-on finding; the receipt is still written. Exit 2: cannot run."
+_EXITS = (
+    "Exit 0: reconciled. Exit 1: unknown, or a --fail-on finding; the receipt is still written. Exit 2: cannot run."
+)
 
 
 def _parser(prog: str | None) -> argparse.ArgumentParser:

@@ -23,7 +23,9 @@ def budget_not_applied(history: History) -> Iterator[Finding]:
     for span in history.spans:
         index = next((at for at in history.due(span) if at not in history.stores), None)
         if index is not None:
-            stage, how = _STAGE.get(rules.merged_sight(history.trace)[index], ("unobserved", "no rank observed the row"))
+            stage, how = _STAGE.get(
+                rules.merged_sight(history.trace)[index], ("unobserved", "no rank observed the row")
+            )
             budget = history.settings.budget
             yield Finding(
                 "budget_not_applied",
@@ -101,14 +103,19 @@ def force_not_due(history: History) -> Iterator[Finding]:
         f"The budget stored at index {store.at}, where the history shows {shown}. Its state held budget "
         f"{store.budget}, the last open at position {store.last_open} and the last close at {store.last_close}.",
         _REPORT,
-        {"budget": budget, "state": {"budget": store.budget, "last_open": store.last_open, "last_close": store.last_close}},
+        {
+            "budget": budget,
+            "state": {"budget": store.budget, "last_open": store.last_open, "last_close": store.last_close},
+        },
     )
 
 
 def _prefix_before(history: History, index: int) -> int:
     """How much of the forced end the tokens before `index` already spell."""
     forced = list(history.markers.forced_end)
-    before = (history.choice.prompt[-len(forced) :] + history.tokens[max(index - len(forced), 0) : index])[-len(forced) :]
+    before = (history.choice.prompt[-len(forced) :] + history.tokens[max(index - len(forced), 0) : index])[
+        -len(forced) :
+    ]
     return next((count for count in range(len(forced) - 1, 0, -1) if before[-count:] == forced[:count]), 0)
 
 

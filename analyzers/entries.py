@@ -59,14 +59,18 @@ def judged(
         if close.verdict != UNKNOWN:
             item |= _evidence(close, history)
     entry["findings"] = [
-        {"code": f.code, "index": f.at, "message": f.message, "next_step": f.next_step, "evidence": f.evidence} for f in found
+        {"code": f.code, "index": f.at, "message": f.message, "next_step": f.next_step, "evidence": f.evidence}
+        for f in found
     ]
     entry["budget"], entry["reasoning_tokens"] = history.settings.budget, history.reasoning_tokens
     entry["tail"] = len(trace.longest.tokens) - len(choice.tokens)
     if not reasons:
         entry["forced_indices"] = history.forced
     if history.ending:
-        entry["ended"] = {"by": history.ending, "proof": "response" if history.ending in _ON_THE_RESPONSES_WORD else "trace"}
+        entry["ended"] = {
+            "by": history.ending,
+            "proof": "response" if history.ending in _ON_THE_RESPONSES_WORD else "trace",
+        }
     if full or reasons or any(finding.code != findings.INFORMATION for finding in found):
         entry["output"] = _output(history)
     return entry
@@ -74,7 +78,9 @@ def judged(
 
 def withdrawn(entry: Entry, reason: Reason) -> Entry:
     """The same entry, once another one has cast doubt on its match."""
-    closes = [_close(rules.Close(c["index"], UNKNOWN, [UNKNOWN] * len(c["origins"])), c["ordinal"]) for c in entry["closes"]]
+    closes = [
+        _close(rules.Close(c["index"], UNKNOWN, [UNKNOWN] * len(c["origins"])), c["ordinal"]) for c in entry["closes"]
+    ]
     return unjudged(Choice("", entry["id"], entry["choice"]), [reason], closes) | {"tokens": entry["tokens"]}
 
 

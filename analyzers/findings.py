@@ -94,7 +94,9 @@ def missing_stop_token(history: History) -> Iterator[Finding]:
     # An end of turn is the better token to stop on, so a tool call's end is named only where there is none.
     for index in (*history.places("turn_end"), *reversed(history.places("tool_end"))):
         token = history.tokens[index]
-        later = [at for at in turns if at >= index and not (at == len(history.tokens) - 1 and history.ending == "stop_token")]
+        later = [
+            at for at in turns if at >= index and not (at == len(history.tokens) - 1 and history.ending == "stop_token")
+        ]
         if later and token not in history.settings.stop_ids and index < len(history.tokens) - 1:
             yield Finding(
                 "missing_stop_token",
@@ -116,11 +118,18 @@ def text_split_mismatch(history: History, vocabulary: Vocabulary) -> Iterator[Fi
     first, last = max(span.first, 0), min([end if span.close is None else span.close, *history.places("tool_start")])
     reasoning, content = _bare(choice.reasoning), _bare(choice.content)
     thought = _bare(vocabulary.text(choice.tokens[first:last]))
-    answer = "" if history.places("tool_start") or choice.has_tool_calls else vocabulary.text(choice.tokens[span.until : end])
+    answer = (
+        ""
+        if history.places("tool_start") or choice.has_tool_calls
+        else vocabulary.text(choice.tokens[span.until : end])
+    )
     if thought not in reasoning:
         index, problem = first, "puts the reasoning in content" if thought in content else "drops some of the reasoning"
     elif _bare(answer) not in content:
-        index, problem = span.until, "puts the answer in reasoning" if _bare(answer) in reasoning else "drops some of the answer"
+        index, problem = (
+            span.until,
+            "puts the answer in reasoning" if _bare(answer) in reasoning else "drops some of the answer",
+        )
     else:
         return
     yield Finding(
@@ -141,7 +150,9 @@ def post_stop_tail(history: History) -> Iterator[Finding]:
     count = len(history.tokens)
     tail = history.trace.longest.tokens[count:]
     if tail:
-        forced = [at for at, s in rules.kept_stores(history.trace).items() if at >= count and s.token == tail[at - count]]
+        forced = [
+            at for at, s in rules.kept_stores(history.trace).items() if at >= count and s.token == tail[at - count]
+        ]
         yield Finding(
             INFORMATION,
             count,

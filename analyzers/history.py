@@ -77,4 +77,6 @@ class History:
         wanted = self.roles.get(role, ())
         if wanted and self._present is None:
             self._present = {token for ids in self.roles.values() for token in ids}.intersection(self.tokens)
-        return sorted(at for token in wanted if token in (self._present or ()) for at in occurrences(self.tokens, [token]))
+        return sorted(
+            at for token in wanted if token in (self._present or ()) for at in occurrences(self.tokens, [token])
+        )

@@ -94,7 +94,9 @@ class Receipt:
     def rows(self) -> Iterator[bytes]:
         """JSON Lines with the same flat columns in every row, for DuckDB or pandas."""
         for entry in self.entries():
-            row = {key: entry[key] for key in ("id", "choice", "status", "tokens", "budget", "reasoning_tokens", "tail")}
+            row = {
+                key: entry[key] for key in ("id", "choice", "status", "tokens", "budget", "reasoning_tokens", "tail")
+            }
             row |= {
                 "ended_by": entry["ended"] and entry["ended"]["by"],
                 "close_indices": [close["index"] for close in entry["closes"]],

@@ -22,7 +22,9 @@ def render(document: Mapping[str, Any]) -> str:
 
 def render_receipt(receipt: Receipt) -> str:
     """The same, without holding every request in memory."""
-    healthy = [all(key.startswith(("requests", "closes")) or key.endswith(INFORMATION) for key in t) for t in receipt.tallies()]
+    healthy = [
+        all(key.startswith(("requests", "closes")) or key.endswith(INFORMATION) for key in t) for t in receipt.tallies()
+    ]
     return _render(receipt.head, [receipt.entry(number) for number in _chosen(range(len(receipt)), healthy)])
 
 
@@ -39,7 +41,9 @@ def _render(head: Mapping[str, Any], shown: list[Entry]) -> str:
     summary = head["summary"]
     total = sum(summary["requests"].values())
     closes = ", ".join(f"{count} {verdict}" for verdict, count in summary["closes"].items())
-    lines = [f"{head['status'].replace('_', ' ')} under {head['rules']}: {total} request{'s' * (total != 1)}; closes: {closes}"]
+    lines = [
+        f"{head['status'].replace('_', ' ')} under {head['rules']}: {total} request{'s' * (total != 1)}; closes: {closes}"
+    ]
     lines += [f"  {reason['code']}: {reason['message']}" for reason in head["reasons"]]
     if shown:
         names = [_name(entry, number) for number, entry in enumerate(shown, start=1)]

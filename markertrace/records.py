@@ -1,6 +1,6 @@
 """The trace's line format: all that the tracer and the analyzer share. docs/format.md describes each kind.
 
-    MARKERTRACE/1 <process> <sequence> <kind> <request> <serial> <piece> <json> <checksum>
+MARKERTRACE/1 <process> <sequence> <kind> <request> <serial> <piece> <json> <checksum>
 """
 
 from __future__ import annotations

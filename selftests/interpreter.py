@@ -52,7 +52,6 @@ def prepare() -> None:
     _skip_idle_work(interpreter)
     # Masked lanes overflow and take log(0) by design, as they do silently on a GPU.
 
-
     warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"triton\.runtime\.interpreter")
 
 

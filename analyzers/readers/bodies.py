@@ -113,9 +113,13 @@ class _Splitter:
         for _, line in self._lines:
             parts.append(line)
             if (size := size + len(line) + 1) > sources.MAX_LINE:
-                raise sources.past_limit(f"{self._name} has a JSON value above the limit of {sources.MAX_LINE >> 20} MiB")
+                raise sources.past_limit(
+                    f"{self._name} has a JSON value above the limit of {sources.MAX_LINE >> 20} MiB"
+                )
         return b"\n".join(parts)
 
-    def _body(self, number: int, text: bytes = b"", events: list[bytes] | None = None, problem: Reason | None = None) -> Body:
+    def _body(
+        self, number: int, text: bytes = b"", events: list[bytes] | None = None, problem: Reason | None = None
+    ) -> Body:
         self._count += 1
         return Body(self._name if self._count == 1 else f"{self._name} line {number}", text, events, problem)

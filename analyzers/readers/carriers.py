@@ -117,7 +117,9 @@ class Carrier:
         pieces = self._pieces.setdefault(stream, [])
         pieces.append(piece)
         if len(pieces) % 1024 == 0 and sum(map(len, pieces)) > sources.MAX_LINE:
-            raise sources.past_limit(f"{self._source.name} has a line, in pieces, longer than {sources.MAX_LINE >> 20} MiB")
+            raise sources.past_limit(
+                f"{self._source.name} has a line, in pieces, longer than {sources.MAX_LINE >> 20} MiB"
+            )
         return []
 
     def _records(self, line: bytes) -> Iterator[bytes]:

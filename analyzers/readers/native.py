@@ -55,14 +55,20 @@ class NativeTraces:
         if fits:
             return fits
         if named:
-            raise Unreadable("prompt_mismatch", "the traced request with its id had another prompt. Is it from this run?")
+            raise Unreadable(
+                "prompt_mismatch", "the traced request with its id had another prompt. Is it from this run?"
+            )
         if response_id.encode(errors="replace") in self._beam_searches:
-            raise Unreadable("beam_search", "beam search picks its tokens in the API server, where they cannot be traced")
+            raise Unreadable(
+                "beam_search", "beam search picks its tokens in the API server, where they cannot be traced"
+            )
         advice = "Check that the log is from this run, and was saved after the response came."
         raise self._no_trace(f"the logs hold no request with its id. {advice}")
 
     def _by_content(self, choice: Choice, digest: str) -> list[Trace]:
-        keys = [key for key, head in self._heads.get(digest, ()) if head[: len(choice.tokens)] == choice.tokens[: len(head)]]
+        keys = [
+            key for key, head in self._heads.get(digest, ()) if head[: len(choice.tokens)] == choice.tokens[: len(head)]
+        ]
         groups = ((key, self._groups(key[0])[key]) for key in (*keys, *(key for key, _ in self._heads.get("", ()))))
         fits = [self._trace(key, ranks) for key, ranks in groups if _could_be(ranks, choice)]
         if not fits:
@@ -123,7 +129,9 @@ def _worker_names(choice: Choice, response_id: str) -> list[str]:
         alone = [response_id] if (choice.number, choice.siblings) == (0, 1) else []
         return [*alone, f"{choice.number}_{response_id}"]
     samples = (n for n in range(2, choice.siblings + 1) if choice.siblings % n == 0)
-    return [f"{response_id}-{choice.number}"] + [f"{choice.number % n}_{response_id}-{choice.number // n}" for n in samples]
+    return [f"{response_id}-{choice.number}"] + [
+        f"{choice.number % n}_{response_id}-{choice.number // n}" for n in samples
+    ]
 
 
 def _digest(pieces: list[Piece]) -> str:

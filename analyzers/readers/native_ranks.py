@@ -129,7 +129,9 @@ class _Builder:
         self.steps = [s._replace(kept=max(0, min(s.kept, index - s.at))) for s in self.steps]
 
     def lost(self, body: bytes) -> None:
-        raise Unreadable("tracer_gave_up", f"gave it up at index {len(self.tokens)}: {field(loads(body), 'cause', str)}")
+        raise Unreadable(
+            "tracer_gave_up", f"gave it up at index {len(self.tokens)}: {field(loads(body), 'cause', str)}"
+        )
 
     def end(self, body: bytes) -> None:
         count = field(loads(body), "length", int) - self.prompt

@@ -90,7 +90,9 @@ class Starts:
                     found.setdefault(kind, []).append(loads(body))
             except Unreadable as error:
                 if error.reason.code != "missing_record":
-                    raise Unreadable(error.reason.code, f"rank {rank}'s header or receipt {error.reason.message}") from None
+                    raise Unreadable(
+                        error.reason.code, f"rank {rank}'s header or receipt {error.reason.message}"
+                    ) from None
             if any(kind.startswith(b"selftest") and body.startswith(b'{"status":"failed"') for _, kind, body in pieces):
                 found[b"selftest"].append({"status": "failed"})  # even if the rest of it is lost
         for counts in found[b"dropped"]:
@@ -104,7 +106,9 @@ class Starts:
                 raise Unreadable("selftest_failed", f"rank {rank} failed its selftest: {cause[:400]}")
         if not found[b"header"]:
             advice = "Add the start of the log with --startup-logs, or keep the lines of kind header."
-            raise Unreadable("missing_header", f"the logs hold no whole header from rank {rank}. {advice}{self._logs.why_lost()}")
+            raise Unreadable(
+                "missing_header", f"the logs hold no whole header from rank {rank}. {advice}{self._logs.why_lost()}"
+            )
         header: dict[str, Any] = found[b"header"][0]
         if any(other != header for other in found[b"header"]):
             raise Unreadable("conflicting_records", f"rank {rank} has two different headers")
@@ -134,7 +138,10 @@ def _check_gates(rank: int, header: dict[str, Any], receipts: list[Any]) -> None
     gates = optional(summary, "gates", dict) or {}
     if "failed" in (summary.get("status"), *gates.values()):
         raise Unreadable("selftest_failed", f"rank {rank}'s header says that its selftest failed")
-    if (summary.get("status"), gates.get("marker")) != ("passed", "passed") or gates.get("sampling") not in ("passed", "waived"):
+    if (summary.get("status"), gates.get("marker")) != ("passed", "passed") or gates.get("sampling") not in (
+        "passed",
+        "waived",
+    ):
         raise Unreadable("missing_selftest", f"rank {rank} has no receipt for passed gates")
     bound = (summary.get("device"), summary.get("sources_sha256"))
     if bound != (header["device"]["type"], sources_digest(header["sources"])) or any(

@@ -36,7 +36,9 @@ def read_requests(listed: Sequence[Source]) -> tuple[list[Asked], list[str]]:
                     raise Malformed("it holds no JSON request")
                 found += map(_asked, values(body))
             except Malformed as error:
-                raise MarkertraceError(f"Cannot use {body.where} as --request: {error}. Pass the body as sent.") from None
+                raise MarkertraceError(
+                    f"Cannot use {body.where} as --request: {error}. Pass the body as sent."
+                ) from None
         hashes.append(digest.hexdigest())
     return found, hashes
 

@@ -155,7 +155,11 @@ def _streams(events: list[bytes]) -> Iterator[dict[str, Any]]:
 def _extend(entry: dict[str, Any], piece: dict[str, Any]) -> None:
     if piece.get("token_ids") is not None:
         entry.setdefault("token_ids", []).extend(field(piece, "token_ids", list))
-    entry |= {key: piece[key] for key in ("prompt_token_ids", "finish_reason", "stop_reason", "text") if piece.get(key) is not None}
+    entry |= {
+        key: piece[key]
+        for key in ("prompt_token_ids", "finish_reason", "stop_reason", "text")
+        if piece.get(key) is not None
+    }
     if (delta := optional(piece, "delta", dict)) is not None:
         message = entry.setdefault("message", {})
         for key in ("content", "reasoning", "reasoning_content"):

@@ -35,7 +35,9 @@ class V1Traces:
         self._cut: dict[int | None, Reason] = {}
         epochs = self._sort(logs.v1)
         receipts = [line.content for line in logs.v1 if line.kind == "gpu_selftest"]
-        reasons = [receipt for receipt in receipts if isinstance(receipt, Reason)][:1] + self._problems.get(None, [])[:3]
+        reasons = [receipt for receipt in receipts if isinstance(receipt, Reason)][:1] + self._problems.get(None, [])[
+            :3
+        ]
         if not receipts:
             advice = "Pass the server's start-up log with --startup-logs."
             cut = f" {self._cut[None].message}." if None in self._cut else ""
@@ -114,7 +116,11 @@ class V1Traces:
         for rank in sorted(lines):
             try:
                 ranks[rank] = _rank(lines[rank])
-                markers |= {line.content.constants.marker_ids for line in lines[rank].values() if isinstance(line.content, V1Step)}
+                markers |= {
+                    line.content.constants.marker_ids
+                    for line in lines[rank].values()
+                    if isinstance(line.content, V1Step)
+                }
             except Unreadable as error:
                 code, message = error.reason
                 cut = self._cut.get(number) or self._cut.get(None)
@@ -165,7 +171,9 @@ def _rank(lines: dict[tuple[str, int], V1Line]) -> RankTrace:
     trace = _replay(begin, steps)
     if end != End(begin.slot, begin.prompt_length, len(steps), len(trace.tokens)):
         message = f"ends with {end.steps} steps and {end.generated} tokens after a prompt of {end.prompt_length}"
-        raise Unreadable("contradictory_records", f"{message} in slot {end.slot}, which its other records do not bear out")
+        raise Unreadable(
+            "contradictory_records", f"{message} in slot {end.slot}, which its other records do not bear out"
+        )
     return trace
 
 
@@ -182,7 +190,12 @@ def _replay(begin: Begin, steps: list[V1Step]) -> RankTrace:
             before + [step.length + i for i, token in enumerate(step.tokens) if token == marker]
             for marker, before in zip(constants.marker_ids, markers, strict=True)
         )
-        if (step.constants, step.length, step.markers_before, step.markers_after) != (constants, prompt + index, markers, grown):
+        if (step.constants, step.length, step.markers_before, step.markers_after) != (
+            constants,
+            prompt + index,
+            markers,
+            grown,
+        ):
             raise Unreadable("contradictory_records", f"has a step {number} that does not follow from those before it")
         markers = step.markers_after
         tokens += step.tokens

@@ -96,7 +96,9 @@ def read_line(line: bytes, where: str) -> V1Line:
         code = {Contradiction: "contradictory_records", TooDeep: "past_limit"}.get(type(error), "malformed_record")
         numbers = set(re.findall(rb'"request" ?: ?([1-9][0-9]{0,8})[,}]', text))
         request = int(numbers.pop()) if len(numbers) == 1 else None
-        reason = Reason(code, f"{where} {'contradicts itself' if type(error) is Contradiction else 'is malformed'}: {error}")
+        reason = Reason(
+            code, f"{where} {'contradicts itself' if type(error) is Contradiction else 'is malformed'}: {error}"
+        )
         return V1Line(where, "cut" if "cut short" in str(error) else "", request, None, 0, reason, text[:400])
 
 
@@ -132,7 +134,9 @@ def _step(record: Any) -> V1Step:
     _agree(len({_budget(stage) for stage in stages}) == 1, "the values of budget")
     markers = [field(stage, "markers", dict) for stage in stages]
     keys = list(markers[0])
-    require(len(keys) == 2 and all(k.isascii() and k.isdigit() and len(k) < 10 for k in keys), "markers has not two ids")
+    require(
+        len(keys) == 2 and all(k.isascii() and k.isdigit() and len(k) < 10 for k in keys), "markers has not two ids"
+    )
     _agree(all(list(m) == keys for m in markers) and markers[0] == markers[1] == markers[2], "the values of markers")
     marker_ids = int(keys[0]), int(keys[1])
 
@@ -201,7 +205,9 @@ def _logits(record: Any, key: str, count: int) -> list[list[float | str]]:
     for row in rows:
         require(type(row) is list and len(row) == 2, f"{key} is not rows of two")
         for x in row:
-            require(abs(x) < 1e300 if type(x) in (float, int) else x in ("-inf", "inf", "nan"), f"{key} holds no number")
+            require(
+                abs(x) < 1e300 if type(x) in (float, int) else x in ("-inf", "inf", "nan"), f"{key} holds no number"
+            )
     return rows
 
 

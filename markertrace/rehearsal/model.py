@@ -89,7 +89,11 @@ def _write_tokenizer(folder: Path, chain: Chain) -> dict[str, int]:
     for text in (TURN_START, TURN_END, OPEN, CLOSE, *chain.specials, *chain.words):
         tokenizer.add_tokens([AddedToken(text, normalized=False, special=text in specials)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": TURN_END, "chat_template": chain.chat_template}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": TURN_END,
+        "chat_template": chain.chat_template,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
     return dict(tokenizer.get_vocab())
 

@@ -51,7 +51,16 @@ class PagedAttention(CPUAttentionBackendImpl):  # type: ignore[misc]
         kv_cache[slots // block_size, :, slots % block_size] = torch.cat((key, value), dim=-1)[rows]
 
     def forward(
-        self, layer: Any, query: Any, key: Any, value: Any, kv_cache: Any, attn_metadata: Any, output: Any, *_: Any, **__: Any
+        self,
+        layer: Any,
+        query: Any,
+        key: Any,
+        value: Any,
+        kv_cache: Any,
+        attn_metadata: Any,
+        output: Any,
+        *_: Any,
+        **__: Any,
     ) -> Any:
         if attn_metadata is None:
             return output

@@ -22,7 +22,9 @@ class Ring:
 
     def __init__(self, shape: Shape, pinned: bool) -> None:
         self.capacity = STEPS_OF_SLACK * max(shape.slots, 16)
-        self._tensor = torch.empty(self.capacity, FIELDS, shape.rows, dtype=torch.int32, device="cpu", pin_memory=pinned)
+        self._tensor = torch.empty(
+            self.capacity, FIELDS, shape.rows, dtype=torch.int32, device="cpu", pin_memory=pinned
+        )
         self._array: NDArray[np.int32] = self._tensor.numpy()
         self._array.fill(NOT_ARRIVED)
         self.head = 0

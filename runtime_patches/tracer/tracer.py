@@ -93,7 +93,9 @@ class Tracer:
         self._launched = False
         self._budget_module._thinking_budget_kernel = self
         try:
-            result = self._stock_stage(logits, slots, request_slots, host_slots, positions, inputs, rows, *more, **options)
+            result = self._stock_stage(
+                logits, slots, request_slots, host_slots, positions, inputs, rows, *more, **options
+            )
         finally:
             self._budget_module._thinking_budget_kernel = self._stock_kernel
         if not self._launched:

@@ -1,0 +1,18 @@
+"""`markertrace selftest`. The flags are those of python -m markertrace.selftests, which has to run without typer."""
+
+from __future__ import annotations
+
+import typer
+
+
+def selftest(context: typer.Context) -> None:
+    """Run the marker and sampling gates on every visible GPU, with no model."""
+    from markertrace.selftests.command import main
+
+    raise typer.Exit(main(context.args, "markertrace selftest"))
+
+
+def register(app: typer.Typer) -> None:
+    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(
+        selftest
+    )

@@ -1,0 +1,125 @@
+"""Runs both gates on one device, under their limits."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from markertrace.errors import MarkertraceError
+from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.selftests import interpreter, marker_gate, sampling_gate
+from markertrace.selftests.results import FAILED, PASSED, WAIVED, Case, Gate, Receipt
+from markertrace.selftests.witness import Witness
+
+__all__ = ["Options", "Receipt", "run"]
+
+MARKER_LIMITS = (120.0, 64 << 20)
+SAMPLING_LIMITS = (180.0, 1 << 30)
+_CHECK_THE_DEVICE = "Check that the device is idle and healthy, and that its driver fits this torch and triton."
+
+
+@dataclass(frozen=True)
+class Options:
+    """The defaults are those of the one real GPU trace: a large vocabulary, and three drafts."""
+
+    markers: Markers = Markers((154841,), (154842,), (154842,))  # noqa: RUF009
+    shape: Shape = Shape(slots=8, rows=4, vocabulary=154856, max_model_len=4096)  # noqa: RUF009
+    waive_sampling: bool = False
+    require_cupy: bool = False
+
+
+def run(device: Any, build: dict[str, Any], options: Options, timed_out: Callable[[Receipt], None]) -> Receipt:
+    """A hung kernel cannot be interrupted, so `timed_out` is called on another thread and must end the process."""
+    on_cuda = device.type == "cuda" and not interpreter.is_active()
+    if not on_cuda:
+        if device.type != "cpu" or not interpreter.is_active():
+            raise MarkertraceError(
+                f"The gates run on CUDA, or on a CPU with TRITON_INTERPRET=1. This is {device.type}, with "
+                f"TRITON_INTERPRET {'set' if interpreter.is_active() else 'unset'}. Change one, or unset MARKERTRACE."
+            )
+        interpreter.prepare()
+        interpreter.route_top_p_as_on_cuda()
+    witness = Witness(device)
+    if options.require_cupy and not witness.present:
+        raise MarkertraceError(
+            f"CuPy is required, but {witness.facts['reason']}. Install the extra cuda12 or cuda13, and use a GPU."
+        )
+    gates = Gate("marker", *MARKER_LIMITS), Gate("sampling", *SAMPLING_LIMITS)
+    receipt = Receipt(_describe(device), build, *gates, witness.facts)
+
+    def give_up() -> None:
+        timed_out(receipt)
+
+    marker_cases = marker_gate.run(receipt.marker, device, options.markers, options.shape, witness)
+    _run_gate(receipt.marker, marker_cases, device, give_up)
+    if options.waive_sampling:
+        receipt.sampling.status = WAIVED
+    elif receipt.marker.status == PASSED:
+        _run_gate(receipt.sampling, sampling_gate.run(receipt.sampling, device, build), device, give_up)
+    return receipt
+
+
+def _describe(device: Any) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {"type": "cpu", "name": "Triton's interpreter", "uuid": None}
+    properties = torch.cuda.get_device_properties(device)
+    capability = f"{properties.major}.{properties.minor}"
+    return {"type": "cuda", "name": properties.name, "uuid": f"GPU-{properties.uuid}", "capability": capability}
+
+
+def _run_gate(gate: Gate, cases: Iterable[Case], device: Any, give_up: Callable[[], None]) -> None:
+    def expire() -> None:
+        gate.status, gate.seconds = FAILED, gate.limit_s
+        gate.cases.insert(0, Case(gate.running, f"it did not finish in {gate.limit_s:g} s", _CHECK_THE_DEVICE))
+        give_up()
+
+    watchdog = threading.Timer(gate.limit_s, expire)
+    watchdog.daemon = True
+    started = time.monotonic()
+    watchdog.start()
+    try:
+        meter = Meter(device)
+        gate.cases += cases
+        gate.peak_bytes = meter.peak()
+        _give_back_memory(device)
+        if gate.peak_bytes is not None and gate.peak_bytes > gate.limit_bytes:
+            problem = f"its tensors peaked at {gate.peak_bytes >> 20} MiB, above the limit of {gate.limit_bytes >> 20}"
+            gate.cases.append(Case("memory", problem, "Run `markertrace patch check`: this sampler is not as listed."))
+    except Exception as error:
+        fix = f"Run `markertrace patch check` on this vLLM. {_CHECK_THE_DEVICE}"
+        gate.cases.append(Case(gate.running, f"it raised {error!r:.400}", fix))
+    finally:
+        watchdog.cancel()
+        watchdog.join()
+    gate.seconds = time.monotonic() - started
+    gate.status = FAILED if gate.failure else PASSED
+
+
+class Meter:
+    """Tensor memory above what the device held at the start."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._before = device, None
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            self._before = torch.cuda.memory_allocated(device)
+
+    def peak(self) -> int | None:
+        return None if self._before is None else int(torch.cuda.max_memory_allocated(self._device) - self._before)
+
+
+def _give_back_memory(device: Any) -> None:
+    """vLLM sizes its cache from what is free."""
+    top_p = importlib.import_module("vllm.v1.sample.ops.topk_topp_triton")
+    for name in ("_TRITON_BUFFER_CACHE", "_TRITON_TABLE_CACHE", "_TRITON_SPLIT_CACHE"):
+        getattr(top_p, name, {}).clear()
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

@@ -1,0 +1,38 @@
+"""A selftest's results as JUnit XML."""
+
+from __future__ import annotations
+
+from typing import Any
+from xml.etree import ElementTree
+
+from markertrace.text import printable
+
+
+def junit_xml(document: dict[str, Any]) -> bytes:
+    root = ElementTree.Element("testsuites", name="markertrace selftest")
+    if document["error"]:
+        _case(_suite(root, "set-up", 0), "set-up", "error", document["error"])
+    for number, receipt in enumerate(document["devices"]):
+        device = f"cuda:{number}" if receipt["device"]["type"] == "cuda" else "cpu interpreter"
+        for name in ("marker", "sampling"):
+            gate = receipt[name]
+            suite = _suite(root, f"{name} gate on {device}", gate["seconds"])
+            for case in gate["cases"]:
+                _case(suite, case["name"], None if case["passed"] else "failure", case.get("problem", ""))
+            if not gate["cases"]:
+                _case(suite, f"{name} gate", "skipped", gate["status"].replace("_", " "))
+    for element in (*root, root):
+        for count, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            element.set(count, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def _suite(root: ElementTree.Element, name: str, seconds: float) -> ElementTree.Element:
+    return ElementTree.SubElement(root, "testsuite", name=name, time=str(seconds))
+
+
+def _case(suite: ElementTree.Element, name: str, outcome: str | None, message: str) -> None:
+    case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=name)
+    if outcome:
+        ElementTree.SubElement(case, outcome, message=printable(message))

@@ -13,9 +13,8 @@ import markertrace
 from markertrace.runtime_patches.patches.trees import sha256
 from markertrace.runtime_patches.releases import SUPPORTED
 
-_MODULES = ("__init__.py", "errors.py", "outputs.py", "records.py", "text.py")
 _PACKAGES = ("analyzers", "runtime_patches", "selftests")
-_LEFT_OUT = ("markertrace/runtime_patches/image/",)
+_LEFT_OUT = ("markertrace/__main__.py", "markertrace/runtime_patches/image/")
 _KINDS = (".py", ".json", ".toml", ".diff", ".cu", ".html", ".css", ".jinja")
 
 DIST_INFO = f"markertrace-{markertrace.__version__}.dist-info"
@@ -43,7 +42,7 @@ class Payload:
 
 def _sources() -> Iterator[tuple[str, bytes]]:
     root = Path(markertrace.__file__).parent
-    paths = [root / name for name in _MODULES]
+    paths = list(root.glob("*.py"))
     paths += [path for package in _PACKAGES for path in (root / package).rglob("*") if path.suffix in _KINDS]
     for path in paths:
         name = f"markertrace/{path.relative_to(root).as_posix()}"

@@ -2,6 +2,7 @@ import importlib.machinery
 import json
 import os
 import py_compile
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -181,3 +182,11 @@ def test_the_payload_is_one_plugin_that_imports_with_the_standard_library_alone(
 def test_mistakes_in_the_call_name_the_way_out(site, tmp_path):
     assert "Choose from marker-trace" in markertrace("patch", "apply", "top-p", "--site-packages", site, exit=2)
     assert "has no vllm/__init__.py" in markertrace("patch", "apply", *ALL, "--site-packages", tmp_path, exit=2)
+
+
+def test_the_payload_imports_no_part_of_markertrace_that_it_leaves_out():
+    files = catalog()["marker-trace"].files
+    for path, content in files.items():
+        for module in re.findall(rb"^\s*(?:from|import) (markertrace[\w.]*)", content, re.MULTILINE):
+            stem = module.decode().replace(".", "/")
+            assert {f"{stem}.py", f"{stem}/__init__.py"} & set(files), f"{path} imports {module}"

@@ -1,0 +1,79 @@
+"""The shipped fixes, on the real code that they fix."""
+
+import ast
+import json
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import httpx
+import pytest
+
+from markertrace.rehearsal.model import write_model
+from markertrace.rehearsal.server import CpuServer
+from markertrace.runtime_patches.patches import overlay
+from markertrace.runtime_patches.patches.catalog import select
+from markertrace.runtime_patches.releases import MODEL_CONFIG, SUPPORTED
+from tests.patches.trees import markertrace, small_copy, whole_copy
+from tests.releases.environments import site_packages
+
+
+def generation_config(site, in_the_model, overrides):
+    """Runs the patched method itself, without the half minute that importing vLLM takes."""
+    module = ast.parse((site / MODEL_CONFIG).read_bytes())
+    [method] = [
+        node
+        for node in ast.walk(module)
+        if getattr(node, "name", "") == "try_get_generation_config" and isinstance(node, ast.FunctionDef)
+    ]
+    found = in_the_model and SimpleNamespace(to_diff_dict=lambda: dict(in_the_model))
+    names = {"Any": Any, "try_get_generation_config": lambda *args, **kwargs: found}
+    scope = {}
+    exec(compile(ast.Module([method], []), MODEL_CONFIG, "exec"), names, scope)
+
+    class Config:
+        generation_config, override_generation_config = "auto", overrides
+
+        def __getattr__(self, name):
+            return None
+
+    return scope[method.name](Config())
+
+
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_eos_override_replaces_the_model_s_ids_and_adds_stop_ids(version, tmp_path):
+    overlay.apply(small_copy(version, tmp_path), select(["eos-override"]))
+    model = {"eos_token_id": [1, 2], "top_k": 5}
+    assert generation_config(tmp_path, model, {"temperature": 0.5}) == model
+    assert generation_config(tmp_path, None, {}) == {}
+    assert generation_config(tmp_path, None, {"eos_token_id": 0}) == {"eos_token_id": [0]}
+    assert generation_config(tmp_path, model, {"eos_token_id": [3]}) == {"eos_token_id": [3], "top_k": 5}
+    assert generation_config(tmp_path, model, {"stop_token_ids": [2, 4]})["eos_token_id"] == [1, 2, 4]
+    for mistake in ("35", [35, None], True, -1):
+        with pytest.raises(ValueError, match="stop_token_ids must be a token id"):
+            generation_config(tmp_path, model, {"stop_token_ids": mistake})
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("patched", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_the_server_honours_the_eos_override_only_once_patched(patched, tmp_path):
+    model = write_model(tmp_path / "model")
+    ids = json.loads((model / "tokenizer.json").read_text())["model"]["vocab"]
+    site = whole_copy(site_packages(sys.executable), tmp_path / "site")
+    if patched:
+        markertrace("patch", "apply", "eos-override", "--site-packages", site)
+    override = json.dumps({"eos_token_id": [ids["c"]], "stop_token_ids": [ids["C"]]})
+    flags, env = ["--override-generation-config", override], {"PYTHONPATH": str(site)}
+    with CpuServer(model, tmp_path / "server.log", traced=False, flags=flags, env=env) as server:
+
+        def last_of(prompt):
+            body = {"prompt": prompt, "temperature": 0, "max_tokens": 4, "return_token_ids": True}
+            [choice] = httpx.post(f"{server.url}/v1/completions", json=body, timeout=120, trust_env=False).json()[
+                "choices"
+            ]
+            return choice["token_ids"][-1], choice["finish_reason"]
+
+        ends = [last_of("a"), last_of("A")]
+    assert ends == (
+        [(ids["c"], "stop"), (ids["C"], "stop")] if patched else [(ids["e"], "length"), (ids["E"], "length")]
+    )

@@ -1,0 +1,112 @@
+"""What a bundle says about itself. A bundle may come from a stranger, so nothing here trusts a path in it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from markertrace.errors import MarkertraceError, Refused
+
+MANIFEST, SUMS, README = "manifest.json", "SHA256SUMS", "README.md"
+MAX_INDEX_BYTES = 64 << 20
+
+_PART = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,150}"
+#: Cannot leave the folder, start like a flag, or need quoting in a shell or in SHA256SUMS.
+MEMBER = rf"(?:{_PART}/){{0,3}}{_PART}"
+Member = Annotated[str, msgspec.Meta(pattern=rf"\A{MEMBER}\Z")]
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+T = TypeVar("T")
+
+
+class Entry(msgspec.Struct, frozen=True):
+    path: Member
+    role: str
+    sha256: Sha256
+    bytes: int
+
+
+class Analysis(msgspec.Struct, frozen=True):
+    """One call of the analyzer, and the receipt that it wrote."""
+
+    receipt: Member
+    rules: str
+    planned_rules: str
+    logs: list[Member]
+    startup_logs: list[Member]
+    responses: list[Member]
+    requests: list[Member]
+
+
+class Manifest(msgspec.Struct, frozen=True, tag_field="schema", tag="markertrace-bundle/1"):
+    """manifest.json, or manifest.N.json for what was added later."""
+
+    files: list[Entry]
+    labels: list[str] = []
+    analyses: list[Analysis] = []
+    previous_sha256: Sha256 | None = None
+
+
+def manifest_name(number: int) -> str:
+    return MANIFEST if number == 1 else f"manifest.{number}.json"
+
+
+def encode(document: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(document), indent=2) + b"\n"
+
+
+def member(folder: Path, name: str) -> Path:
+    """The path of a plain file inside the folder, reached through no link."""
+    path = folder
+    for part in name.split("/"):
+        path /= part
+        if part == ".." or path.is_symlink():
+            raise Refused(f"{name} leads out of {folder}. A bundle holds only plain files; get a fresh copy.")
+    if not path.is_file():
+        raise Refused(f"{name} is missing from {folder}, or is not a plain file. Get a fresh copy.")
+    return path
+
+
+def read_index(folder: Path, name: str) -> bytes:
+    path = member(folder, name)
+    if path.stat().st_size > MAX_INDEX_BYTES:
+        raise Refused(f"{path} is over the limit of {MAX_INDEX_BYTES >> 20} MiB. Get a fresh copy.")
+    return path.read_bytes()
+
+
+def read_document(folder: Path, name: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(read_index(folder, name), type=kind)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise Refused(f"{folder / name} is damaged, or from a newer markertrace: {error}. Get a fresh copy.") from None
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def describe(folder: Path, name: str, role: str) -> Entry:
+    path = member(folder, name)
+    return Entry(name, role, sha256_of(path), path.stat().st_size)
+
+
+def names_in(folder: Path) -> set[str]:
+    """Everything but real folders. A link is listed, and never followed."""
+    names, pending = set(), [folder]
+    while pending:
+        for path in pending.pop().iterdir():
+            if stat.S_ISDIR(path.lstat().st_mode):
+                pending.append(path)
+            else:
+                names.add(path.relative_to(folder).as_posix())
+    return names
+
+
+def require_folder(folder: Path) -> None:
+    if not os.path.isdir(folder):
+        raise MarkertraceError(f"There is no folder {folder}. Give the folder that `markertrace run --out` wrote.")

@@ -1,0 +1,113 @@
+"""`markertrace freeze`, `run` and `restore`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from markertrace.bundles.manifest import encode
+from markertrace.errors import MarkertraceError
+from markertrace.outputs import require_new, write_new
+from markertrace.plans import lock, preparation, recovery, runner, site
+from markertrace.plans.outcome import Outcome
+from markertrace.plans.plan import load_plan
+from markertrace.plans.summary import REHEARSAL, restoration_lines, summary
+from markertrace.text import printable
+
+PlanName = Annotated[str, typer.Argument(metavar="PLAN", help="A plan file, or a shipped plan's name.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print run.json in place of the summary.")]
+
+
+def freeze(
+    plan: PlanName,
+    output: Annotated[Path | None, typer.Option(help="Where the lock goes. Default: PLAN.lock.")] = None,
+) -> None:
+    """Bind a plan to this source, analyzer and patches, for review before it runs."""
+    file = load_plan(plan)
+    frozen, output = lock.freeze(file), output or file.lock_path
+    if not (output.is_file() and output.read_bytes() == encode(frozen)):
+        write_new(output, encode(frozen))
+    source = frozen.source.revision or f"the installed files {frozen.source.files_sha256[:16]}"
+    print(printable(f"{output} binds {frozen.plan} to {source}, under {frozen.rules}."))
+
+
+def run(
+    plan: PlanName,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The bundle to write. It must not exist.")],
+    endpoint: Annotated[str | None, typer.Option(metavar="URL", help="A running server to attach to.")] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the only model served.")] = None,
+    logs: Annotated[list[Path] | None, typer.Option(help="The workers' log, a file or folder. Repeatable.")] = None,
+    startup_logs: Annotated[list[Path] | None, typer.Option(help="The selftest receipt, if it is elsewhere.")] = None,
+    logs_command: Annotated[
+        str | None, typer.Option(metavar="ARGV", help="Prints the log: 'docker logs vllm'.")
+    ] = None,
+    image_command: Annotated[str | None, typer.Option(metavar="ARGV", help="Prints the image's digest.")] = None,
+    swap: Annotated[Path | None, typer.Option(help="Your commands that swap the incumbent for a candidate.")] = None,
+    build_receipt: Annotated[Path | None, typer.Option(help="From `image build`, for the bundle.")] = None,
+    attestation: Annotated[Path | None, typer.Option(help="From `image attest`; checked and enclosed.")] = None,
+    lock_file: Annotated[Path | None, typer.Option("--lock", help="Default: PLAN.lock, if there is one.")] = None,
+    rehearse: Annotated[bool, typer.Option("--rehearse", help="Run on the CPU server, and touch no other.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a plan within its limits, put everything back, and seal the evidence.
+
+    The API key comes from MARKERTRACE_API_KEY, or else VLLM_API_KEY.
+    """
+    file = load_plan(plan)
+    if out.parent.is_dir():
+        require_new(out)
+    frozen, note = preparation.lock_for(file, lock_file)
+    swap_file = site.load_swap(swap) if swap else None
+    if swap and (endpoint or model or logs or startup_logs or logs_command or image_command):
+        raise MarkertraceError("With --swap, the candidate's endpoint, model, logs and image go in the swap file.")
+    if rehearse:
+        with preparation.on_cpu(file, frozen, out, [note], scale=True) as job:
+            outcome = runner.run(job)
+        return report(outcome, out, as_json)
+    if swap_file:
+        place = site.site_of(swap_file)
+    elif endpoint:
+        paths = [*(startup_logs or ()), *(logs or ())]
+        place = preparation.attached_site(endpoint, model, paths, logs_command, image_command)
+    else:
+        raise MarkertraceError("Say where to run: --endpoint URL, --swap FILE, or --rehearse for the CPU server.")
+    preparation.require_logs(file.plan, place)
+    job = runner.Run(file, frozen, place, out, site.api_key(), swap_file, notes=[note])
+    report(runner.run(preparation.with_image_papers(job, build_receipt, attestation)), out, as_json)
+
+
+def restore(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The run's --out folder.")],
+    swap: Annotated[Path | None, typer.Option(help="Default: the swap file that the run used.")] = None,
+) -> None:
+    """Finish a killed run: bring the incumbent back and seal the bundle. Also retries a failed restoration."""
+    result = recovery.recover(folder, swap)
+    if result is None:
+        print(printable(f"{folder} is sealed, and nothing is left to restore."))
+        return
+    restoration = result.restoration if isinstance(result, Outcome) else result
+    lines = [summary(result)] if isinstance(result, Outcome) else map(printable, restoration_lines(result))
+    print(*lines, sep="\n")
+    raise typer.Exit(0 if restoration is None or restoration.acceptable else 1)
+
+
+def report(outcome: Outcome, out: Path, as_json: bool = False) -> None:
+    if as_json:
+        sys.stdout.buffer.write(encode(outcome))
+    else:
+        print(summary(outcome))
+        if REHEARSAL in outcome.labels:
+            print("This was real vLLM on the CPU, through Triton's interpreter. It is not CUDA.")
+        if outcome.restoration and outcome.restoration.operational == "failed":
+            print(printable(f"Fix the cause, then: markertrace restore {out}"))
+        print(printable(f"The evidence is sealed in {out}. Start with its README.md."))
+    if outcome.status != "passed":
+        raise typer.Exit(1)
+
+
+def register(app: typer.Typer) -> None:
+    for command in (freeze, run, restore):
+        app.command()(command)

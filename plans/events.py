@@ -1,0 +1,130 @@
+"""The lines of journal.jsonl. All that a bundle says about a run is worked out from these."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+Status = Literal["passed", "failed", "unverified", "waived"]
+
+
+class _Event(msgspec.Struct, tag_field="event", tag=str.lower, kw_only=True):
+    at: str = ""
+
+
+class Begun(_Event):
+    mode: Literal["attach", "swap", "cpu"]
+    labels: list[str]
+    schema: str = "markertrace-journal/1"
+
+
+class Phase(_Event):
+    """Written before the phase begins."""
+
+    name: Literal["before", "stop-incumbent", "start-candidate", "inspect", "send", "inspect-again", "restore", "seal"]
+
+
+class Started(_Event):
+    """A process of ours. `ticks` tells it from a later one with the same id."""
+
+    what: str
+    pid: int
+    ticks: str | None
+
+
+class Ran(_Event):
+    """One of the site's commands ended."""
+
+    what: str
+    problem: str | None
+    command_output: str
+
+
+class Check(_Event):
+    """One that failed fails the run."""
+
+    name: str
+    status: Status
+    detail: str
+
+
+class Seen(_Event):
+    """The candidate, as far as it could be inspected. None is not known."""
+
+    model: str | None = None
+    images: list[str] = []
+    format: str | None = None
+    ranks: int | None = None
+    selftest: str | None = None
+    revision: str | None = None
+    topology: dict[str, int | bool] = {}
+    patches: list[str] | None = None
+    overlay: bool | None = None
+    detail: str | None = None
+
+
+class Sending(_Event):
+    """On disk before the first byte goes out. It counts against the limit whatever happens next."""
+
+    number: int
+    name: str
+    request_id: str
+    file: str
+    traced: bool
+
+
+class Replied(_Event):
+    number: int
+    http_status: int | None
+    elapsed_s: float
+    problem: str | None
+    file: str | None
+    response_id: str | None
+    choices: int
+
+
+class Judged(_Event):
+    name: str
+    right_answer: bool | None
+
+
+class Skipped(_Event):
+    name: str
+    why: str
+
+
+class Noted(_Event):
+    text: str
+
+
+class Stopped(_Event):
+    """Why the run ended early."""
+
+    code: str
+    message: str
+
+
+class Smoke(msgspec.Struct):
+    passed: bool
+    detail: str
+    file: str | None
+
+
+class Incumbent(_Event):
+    when: Literal["before", "after"]
+    ready: bool
+    #: From the server itself: its models and its version.
+    served: list[str]
+    engine: dict[str, int] | None
+    #: Each of these is None where the swap file has no such command.
+    identity: Ran | None
+    admission: Ran | None
+    resources: Ran | None
+    config_files: list[dict[str, str | None]]
+    smoke: Smoke | None
+
+
+Event = (
+    Begun | Phase | Started | Ran | Check | Seen | Sending | Replied | Judged | Skipped | Noted | Stopped | Incumbent
+)

@@ -1,0 +1,96 @@
+"""Finishes what a killed run left undone. It never sends a plan's request."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import shutil
+from pathlib import Path
+
+from markertrace.bundles import manifest, seal
+from markertrace.bundles.manifest import encode, read_document
+from markertrace.bundles.verify import JOURNAL, verify
+from markertrace.errors import MarkertraceError, Refused
+from markertrace.plans import closing
+from markertrace.plans.commands import GRACE_S, end_orphan
+from markertrace.plans.events import Begun, Phase, Started, Stopped
+from markertrace.plans.incumbent import Restoration, restoration_of
+from markertrace.plans.interruption import Interruption
+from markertrace.plans.journal import Journal
+from markertrace.plans.outcome import Outcome
+from markertrace.plans.plan import Plan, parse_plan
+from markertrace.plans.preparation import SCRATCH_PREFIX
+from markertrace.plans.progress import Progress
+from markertrace.plans.runner import wind_up
+from markertrace.plans.site import Site, SwapFile, api_key, load_swap, origin_of
+from markertrace.plans.stages import CPU_SERVER, Attached, Stage, Swapped
+from markertrace.plans.trail import Trail
+
+
+def recover(folder: Path, swap_path: Path | None) -> Outcome | Restoration | None:
+    """The outcome of a run that was not sealed; a new restoration, if the sealed one failed; otherwise None."""
+    manifest.require_folder(folder)
+    if not (folder / JOURNAL).is_file():
+        raise MarkertraceError(f"{folder} has no {JOURNAL}, so no run there touched a server. Check the path.")
+    with Interruption(), contextlib.closing(Journal(folder, api_key(), Progress())) as journal:
+        if not journal.all(Begun):
+            raise MarkertraceError(f"The run in {folder} ended before it touched anything. Remove the folder.")
+        plan = parse_plan(manifest.read_index(folder, closing.PLAN), folder / closing.PLAN)
+        if (folder / manifest.SUMS).exists() and (folder / manifest.SUMS).stat().st_size:
+            return _try_again(plan, journal, swap_path)
+        asyncio.run(_finish(plan, journal, swap_path))
+        return closing.close(plan, journal)
+
+
+async def _finish(plan: Plan, journal: Journal, swap_path: Path | None) -> None:
+    site = _own_site(journal.folder)
+    pending = restoration_of(journal).operational == "failed"
+    swap = _swap(journal.folder, site, swap_path) if pending else None
+    stage: Stage = Swapped(swap, plan.limits, api_key()) if swap else Attached()
+    phase = next((each.name for each in reversed(journal.all(Phase))), "begun")
+    journal.release_space()
+    journal.note(Stopped("killed", f"The run's last record is in phase {phase}. `markertrace restore` finished it."))
+    if swap and swap.content != manifest.read_index(journal.folder, closing.SWAP):
+        journal.keep(f"swaps/{len(journal.all(Stopped))}.toml", swap.content)
+    orphans = journal.all(Started) if site else []
+    for orphan in orphans:
+        if orphan.what != CPU_SERVER:
+            await end_orphan(orphan, GRACE_S)
+    # Once the restoration has begun, the logs have been saved, and the candidate may be gone.
+    saved = journal.reached("restore") or journal.reached("seal")
+    await wind_up(stage, journal, Trail(Site("") if saved or site is None else site, journal))
+    for orphan in orphans:
+        await end_orphan(orphan, 0)
+    if site and journal.all(Begun)[0].mode == "cpu" and Path(site.folder).name.startswith(SCRATCH_PREFIX):
+        shutil.rmtree(site.folder, ignore_errors=True)
+
+
+def _try_again(plan: Plan, journal: Journal, swap_path: Path | None) -> Restoration | None:
+    folder = journal.folder
+    earlier = verify(folder).with_role("restoration")
+    if not earlier or read_document(folder, earlier[-1], Restoration).operational != "failed":
+        return None
+    swap = _swap(folder, _own_site(folder), swap_path)
+    journal.detach()
+    journal.note(Phase("restore"))
+    asyncio.run(Swapped(swap, plan.limits, api_key()).put_back(journal))
+    restoration = restoration_of(journal)
+    if swap.content != manifest.read_index(folder, closing.SWAP):
+        journal.keep(closing.SWAP, swap.content)
+    journal.keep(closing.RESTORATION, encode(restoration))
+    for name, content in journal.unsaved.items():
+        seal.add(folder, name, closing.role_of(name), content)
+    return restoration
+
+
+def _own_site(folder: Path) -> Site | None:
+    """None for a copy. It may be a stranger's, so nothing that it names is run, read or signalled."""
+    site = read_document(folder, closing.SITE, Site) if (folder / closing.SITE).exists() else None
+    return site if site and site.origin == origin_of(folder) else None
+
+
+def _swap(folder: Path, site: Site | None, path: Path | None) -> SwapFile:
+    path = path or (Path(site.swap) if site and site.swap and Path(site.swap).is_file() else None)
+    if path is None:
+        raise Refused(f"{folder} or its swap file has moved, and no command is run from a copy. Give --swap FILE.")
+    return load_swap(path)

@@ -1,0 +1,243 @@
+"""Evidence written by hand, in both formats, for faults that a real server will not produce on demand.
+
+    traced("r r X! a $")
+
+O opens reasoning, X closes it, r is reasoning, a answer, p a steering phrase, $ a stop token. T and t open and close a
+tool call, E and S end and start a turn, x1 x2 are a close of two tokens, and 0 is token 0. "!" marks a store on the
+token's own row; on 0 the stored token is X. What follows $ was committed, and never returned.
+"""
+
+import copy
+import json
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from markertrace import records
+from markertrace.analyzers.analysis import analyze
+
+IDS = {"0": 0, "r": 1, "a": 2, "p": 3, "$": 9, "O": 100, "X": 101}
+IDS |= {"T": 102, "t": 103, "x1": 104, "x2": 105, "E": 106, "S": 107}
+ROLES = {"turn_start": [107], "turn_end": [9, 106], "tool_start": [102], "tool_end": [103]}
+V1 = b"ANVIL_MARKER_TRACE "
+
+
+def ids(words):
+    return [IDS[word.rstrip("!")] for word in words.split()]
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    lines: list
+    responses: list
+
+    @property
+    def log(self):
+        return b"".join(self.lines)
+
+    def __add__(self, other):
+        return Evidence(self.lines + other.lines, self.responses + other.responses)
+
+    def write(self, folder):
+        """Returns the log's path and the responses'."""
+        (folder / "worker.log").write_bytes(self.log)
+        (folder / "responses.jsonl").write_bytes(b"".join(compact(r) + b"\n" for r in self.responses))
+        return folder / "worker.log", folder / "responses.jsonl"
+
+    def receipt(self, **options):
+        with tempfile.TemporaryDirectory() as folder:
+            log, responses = self.write(Path(folder))
+            return analyze(**{"logs": [log], "responses": [responses], "rules": "stop-aware"} | options).document()
+
+    def entry(self, **options):
+        return self.receipt(**options)["requests"][0]
+
+    def without(self, **wanted):
+        """Drops the lines whose fields all have these values."""
+        kept = [line for line in self.lines if not _matches(line, wanted)]
+        assert len(kept) < len(self.lines), f"no line has {wanted}"
+        return replace(self, lines=kept)
+
+    def edited(self, change, **wanted):
+        """Calls `change` on the JSON of each such record, and seals the result as a tracer would have."""
+        lines, waiting = [], []
+        for line in self.lines:
+            if not _matches(line, wanted):
+                lines.append(line)
+            elif line.startswith(V1):
+                value = json.loads(line[len(V1) :])
+                change(value)
+                lines.append(V1 + compact(value) + b"\n")
+            else:
+                waiting.append(records.parse(line))
+                if not waiting[-1].kind.endswith("+"):
+                    value = json.loads(b"".join(part.body for part in waiting))
+                    change(value)
+                    lines += records.lines(*waiting[0]._replace(kind=waiting[-1].kind, body=compact(value)))
+                    waiting = []
+        assert lines != self.lines, f"nothing changed in {wanted}"
+        return replace(self, lines=lines)
+
+    def with_response(self, change):
+        responses = copy.deepcopy(self.responses)
+        change(responses[0])
+        return replace(self, responses=responses)
+
+
+def _matches(line, wanted):
+    if line.startswith(V1):
+        fields = json.loads(line[len(V1) :])
+    else:
+        record = records.parse(line)
+        fields = record._asdict() | {"rank": record.rank, "kind": record.kind.rstrip("+")}
+    return all(fields.get(key) == value for key, value in wanted.items())
+
+
+@dataclass(frozen=True)
+class Story:
+    output: str
+    prompt: str = "O"
+    budget: int | None = 2
+    max_tokens: int | None = None  # by default the cap is what ends an output with no $
+    ranks: int = 2
+    forced_end: str = "X"
+    natural_end: str = "X"
+    id: str = "chatcmpl-1"
+    serial: int = 1
+    engine: str = "0123abcd"
+    quiet: str = "L"  # what a rank saw of a row with no store
+
+    @property
+    def tokens(self):
+        return ids(self.output)
+
+    @property
+    def received(self):
+        return self.tokens[: self.tokens.index(9) + 1] if 9 in self.tokens else self.tokens[: self.cap]
+
+    @property
+    def cap(self):
+        return self.max_tokens or (999_999 if 9 in self.tokens else len(self.tokens))
+
+    @property
+    def stores(self):
+        words = enumerate(self.output.split())
+        return {index: IDS[word[:-1]] or IDS["X"] for index, word in words if word.endswith("!")}
+
+    def response(self):
+        choice = {"index": 0, "message": {"content": ""}, "token_ids": self.received}
+        choice["finish_reason"] = "stop" if 9 in self.received else "length"
+        return {"id": self.id, "object": "chat.completion", "choices": [choice], "prompt_token_ids": ids(self.prompt)}
+
+
+def traced(output, v1=False, **details):
+    story = Story(output, **details)
+    write = _v1_lines if v1 else _native_lines
+    lines = [line for rank in range(story.ranks) for line in write(story, rank)]
+    if v1 and story.serial == 1:
+        lines.insert(0, V1 + compact({"schema": "marker-trace/v1", "kind": "gpu_selftest", "passed": True}) + b"\n")
+    return Evidence(lines, [story.response()])
+
+
+def header(story):
+    sources = {"vllm/v1/worker/gpu/sample/thinking_budget.py": "0" * 64}
+    gates = {"marker": "passed", "sampling": "passed"}
+    return {
+        "vllm": "0.35.0",
+        "releases": ["0.35.0"],
+        "unlisted": False,
+        "patches": [],
+        "sources": sources,
+        "ranks": story.ranks,
+        "topology": {"tp": story.ranks, "sharded": False},
+        "markers": {"start": ids("O"), "forced_end": ids(story.forced_end), "natural_end": ids(story.natural_end)},
+        "shaping": [],
+        "roles": ROLES,
+        "device": {"type": "cuda", "name": "a made-up GPU"},
+        "selftest": {"status": "passed", "device": "cuda", "gates": gates, "sources_sha256": records.sources_digest(sources)},
+    }
+
+
+def _native_lines(story, rank):
+    process, prompt, tokens, stores = f"{story.engine}.{rank}.aaaaaa", ids(story.prompt), story.tokens, story.stores
+    head = header(story)
+    lines = records.lines(process, 0, "selftest", "-", 1, 0, compact(head["selftest"] | {"device": head["device"]}))
+    lines += records.lines(process, 1, "header", "-", 0, 0, compact(head))
+    last_open, last_close = (max(records.occurrences(prompt, ids(m)), default=-1) for m in ("O", story.natural_end))
+    request = {"prompt": len(prompt), "digest": records.prompt_digest(records.pack_tokens(prompt))}
+    request |= {"open": last_open, "close": last_close, "budget": story.budget, "max_tokens": story.cap}
+    request |= {"max_length": 1 << 20, "stop": [9], "ignore_eos": False, "top_p": 1.0, "top_k": 0, "shaping": []}
+    bodies = [("request", request)]
+    size = 2 if len(tokens) < 100 else 100
+    for first in range(0, len(tokens), size):
+        indices = range(first, min(first + size, len(tokens)))
+        state = [story.budget or 0, last_open, last_close]
+        if here := [[i + 1, len(prompt) + i, 0, 1, stores[i], 1.5, 0.25, 1, *state] for i in indices if i in stores]:
+            bodies.append(("stores", here))
+        seen = "".join("F" if i in stores else story.quiet for i in indices)
+        bodies.append(("commit", {"at": len(prompt) + first, "seen": seen, "tokens": tokens[first : first + size]}))
+    bodies.append(("end", {"length": len(prompt) + len(tokens), "steps": len(tokens)}))
+    own = []
+    for kind, body in bodies:
+        name = records.request_name(story.id)
+        own += records.lines(process, 9 + len(own), kind, name, story.serial, len(own), compact(body))
+    return lines + own
+
+
+def _v1_lines(story, rank):
+    history, stores = ids(story.prompt), story.stores
+    prompt, budget = len(history), -1 if story.budget is None else story.budget
+    positions = {str(marker): list(records.occurrences(history, [marker])) for marker in ids("O X")}
+
+    def line(kind, **fields):
+        common = {"schema": "marker-trace/v1", "kind": kind, "rank": rank, "request": story.serial, "slot": 3}
+        return V1 + compact(common | fields) + b"\n"
+
+    yield line("request_start", prompt_length=prompt, budget=story.budget, max_tokens=story.cap)
+    for index, token in enumerate(story.tokens):
+        at, stored = prompt + index, stores.get(index, -1)
+        before = {"total_len": at, "budget": budget, "markers": positions}
+        positions = {key: [*found, at] if key == str(token) else found for key, found in positions.items()}
+        forced = int(stored >= 0)
+        yield line(
+            "step",
+            step=index + 1,
+            **dict.fromkeys(("before_budget", "after_budget", "before_commit"), before),
+            after_commit={"total_len": at + 1, "budget": budget, "markers": positions},
+            expanded_mapping=[3],
+            local_positions=[0],
+            effective_positions=[at],
+            force_rows=[[int(story.quiet != "N"), forced, stored, 0, -1, at, index, -1]],
+            marker_logits_before=[["-inf", 1.5]],
+            marker_logits_after=[["-inf", 1e9 if stored == IDS["X"] else 1.5]],
+            verified_count=1,
+            verified_tokens=[token],
+            selected_tokens=[token],
+            counts_before_commit=[1, 0],
+            counts_after_commit=[1, 0],
+            last_sampled_token=token,
+            boundary_enabled=True,
+            boundary_metadata=[1, prompt, 0, prompt, prompt + story.cap, 1, 0],
+            boundary_stop_tokens=[9],
+            committed=[
+                {"position": at, "token": token, "budget_store": forced, "stored_token": stored}
+                | {"marker_matches_store": token == stored}
+            ],
+        )
+    yield line("request_end", steps=len(story.tokens), prompt_length=prompt, generated=len(story.tokens))
+
+
+def reasons(evidence, **options):
+    return [reason["code"] for reason in evidence.entry(**options)["reasons"]]
+
+
+def verdicts(evidence, **options):
+    return [(close["index"], close["verdict"]) for close in evidence.entry(**options)["closes"]]
+
+
+def findings(evidence, **options):
+    return [(finding["code"], finding["index"]) for finding in evidence.entry(**options)["findings"]]

@@ -1,0 +1,32 @@
+"""`markertrace report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from markertrace.outputs import require_new, write_new
+from markertrace.text import printable
+
+
+def report(
+    source: Annotated[
+        Path, typer.Argument(metavar="RECEIPT_OR_BUNDLE", help="A receipt, or a bundle's folder.", show_default=False)
+    ],
+    output: Annotated[Path, typer.Option(metavar="F.html", help="The page to write. It must not exist.")],
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="T", help="Show text: a tokenizer.json, its folder or a model's name.")
+    ] = None,
+) -> None:
+    """Show a receipt or a bundle as one self-contained HTML page."""
+    from markertrace.analyzers.report.page import render
+
+    require_new(output)
+    write_new(output, render(source, tokenizer))
+    print(printable(f"Wrote {output}. Open it in a browser."))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(report)

@@ -21,6 +21,8 @@ def attest(source: Source, receipt: BuildReceipt, receipt_sha256: str | None) ->
         for image in source.images
         for reason in _faults(image, expected.get(image.platform), exact)
     ]
+    if not _agrees_with_its_labels(receipt):
+        reasons.append(Reason("receipt_edited", "The receipt's base or patches are not those in its own labels."))
     return Attestation(
         status="failed" if reasons else "passed",
         image=Pinned(source.name, source.digest),
@@ -36,6 +38,16 @@ def attest_from_base(source: Source, base: Source, recipe: Recipe) -> Attestatio
     """Takes nobody's word: composes the layer again. Only the revision label goes unchecked."""
     revision = source.images[0].labels.get(receipts.REVISION, "")
     return attest(source, receipt_of(base, prepare(base, recipe, revision), None), None)
+
+
+def _agrees_with_its_labels(receipt: BuildReceipt) -> bool:
+    """The attestation repeats the receipt's base and patches, and it is the labels that tie those to the image."""
+    return receipt.patches == receipts.patches_of(receipt.platforms) and all(
+        record.labels.get(receipts.PATCHES) == receipts.patches_label(record.patches)
+        and record.labels.get(receipts.BASE_DIGEST) == receipt.base.digest
+        and record.labels.get(receipts.BASE_NAME, receipt.base.name) == receipt.base.name
+        for record in receipt.platforms
+    )
 
 
 def _faults(image: Image, expected: PlatformBuild | None, exact: bool) -> Iterator[Reason]:

@@ -38,7 +38,7 @@ def write_context(base: Reference, recipe: Recipe, folder: Path, registry: Regis
         folder.mkdir()
         try:
             write_new(folder / "layer.tar", prepared[0].tar)
-            write_new(folder / "Containerfile", _containerfile(source, prepared[0]).encode())
+            write_new(folder / "Containerfile", _containerfile(source, prepared).encode())
         except BaseException:
             shutil.rmtree(folder)
             raise
@@ -72,17 +72,19 @@ def _pushed(tag: Remote, registry: Registry) -> Pinned:
 
 
 def _require_one_platform(source: Source, recipe: Recipe, holder: str) -> None:
-    platforms: Sequence[str] = [image.platform for image in source.choose(recipe.platforms)]
+    platforms = [image.platform for image in source.choose(recipe.platforms)]
     if len(platforms) > 1:
         raise MarkertraceError(f"{holder} holds one platform. Choose --platform from {', '.join(platforms)}.")
 
 
-def _containerfile(source: Source, prepared: Prepared) -> str:
-    lines = [f"FROM {source.name}"]
-    if prepared.base.manifest is None:
+def _containerfile(source: Source, prepared: Sequence[Prepared]) -> str:
+    first = prepared[0]
+    only = f"--platform={first.base.platform} " if len(prepared) < len(source.images) and len(prepared) == 1 else ""
+    lines = [f"FROM {only}{source.name}"]
+    if first.base.manifest is None:
         # BuildKit takes no image id in FROM.
         alias = f"localhost/markertrace-base:{source.digest.removeprefix('sha256:')}"
         engine_id = source.name if source.name.startswith("sha256:") else source.digest
         lines = [f"# With the base loaded, first run: docker tag {engine_id} {alias}", f"FROM {alias}"]
-    lines += ["ADD layer.tar /", *(f'LABEL {key}="{value}"' for key, value in prepared.record.labels.items())]
+    lines += ["ADD layer.tar /", *(f'LABEL {key}="{value}"' for key, value in first.record.labels.items())]
     return "\n".join(lines) + "\n"

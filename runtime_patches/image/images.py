@@ -22,6 +22,7 @@ from markertrace.runtime_patches.image.programs import Program
 from markertrace.runtime_patches.patches.trees import sha256
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+_Word = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,40}\Z")]
 Document = TypeVar("Document")
 
 _CHUNK = 1 << 20
@@ -34,9 +35,9 @@ class RootFs(msgspec.Struct):
 
 class Config(msgspec.Struct):
     rootfs: RootFs
-    os: str = ""
-    architecture: str = ""
-    variant: str = ""
+    os: _Word = ""
+    architecture: _Word = ""
+    variant: _Word = ""
     config: dict[str, Any] | None = None
 
 
@@ -81,7 +82,6 @@ class Source:
     name: str
     digest: str
     images: tuple[Image, ...]
-    is_index: bool = False
 
     def choose(self, platforms: Sequence[str]) -> tuple[Image, ...]:
         def fits(image: Image, platform: str) -> bool:

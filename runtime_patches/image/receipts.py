@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -76,6 +77,16 @@ class Attestation(msgspec.Struct, tag_field="schema", tag="markertrace-attestati
     build_receipt_sha256: str | None
     """None where the layer was composed again from the base."""
     reasons: list[Reason]
+
+
+def patches_label(outcomes: Sequence[Outcome]) -> str:
+    return " ".join(f"{each.name}@{each.digest}" for each in outcomes if each.status == "applied") or "none"
+
+
+def patches_of(platforms: Sequence[PlatformBuild]) -> list[Outcome]:
+    """A patch counts as applied if any platform needed it."""
+    by_patch = zip(*(platform.patches for platform in platforms), strict=False)
+    return [min(outcomes, key=lambda outcome: outcome.status != "applied") for outcomes in by_patch]
 
 
 def settings_of(image: Image) -> dict[str, str]:

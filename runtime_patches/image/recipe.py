@@ -55,10 +55,7 @@ def prepare(source: Source, recipe: Recipe, revision: str) -> list[Prepared]:
 
 def receipt_of(source: Source, prepared: Sequence[Prepared], image: Pinned | None) -> BuildReceipt:
     records = [each.record for each in prepared]
-    # A patch counts as applied if any platform needed it.
-    patches = [
-        min(each, key=lambda o: o.status != "applied") for each in zip(*(r.patches for r in records), strict=True)
-    ]
+    patches = receipts.patches_of(records)
     base = Pinned(source.name, source.digest)
     revision = records[0].labels[receipts.REVISION]
     return BuildReceipt("built" if image else "context", image, base, patches, revision, records)
@@ -93,7 +90,7 @@ def _prepare(source: Source, image: Image, recipe: Recipe, revision: str) -> Pre
         # An archive's path is not part of what was built.
         **({receipts.BASE_NAME: source.name} if image.manifest else {}),
         receipts.BASE_DIGEST: source.digest,
-        receipts.PATCHES: " ".join(f"{o.name}@{o.digest}" for o in result.outcomes if o.status == "applied") or "none",
+        receipts.PATCHES: receipts.patches_label(result.outcomes),
         receipts.REVISION: revision,
     }
     record = PlatformBuild(

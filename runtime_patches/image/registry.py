@@ -47,7 +47,7 @@ class Registry:
         if not children:
             raise MarkertraceError(f"{reference} is an index of no images. Check the digest.")
         images = tuple(self._image(*self._manifest(pinned.at(child.digest))) for child in children)
-        return Source(str(pinned), pinned.digest, images, is_index=True)
+        return Source(str(pinned), pinned.digest, images)
 
     def append(self, base: Remote, layer: Path, labels: Mapping[str, str], repository: str) -> Remote:
         """Pushes by digest, so that no tag moves yet. Within one registry, the base's layers are mounted, not sent."""

@@ -116,3 +116,11 @@ def test_what_is_not_a_receipt_is_refused(rig, image, tmp_path, text):
     assert "is not the markertrace-build/1" in rig.markertrace(
         "image", "attest", image, "--receipt", tmp_path / "receipt.json", exit=2
     )
+
+
+@pytest.mark.parametrize("pick", [lambda receipt: receipt["base"], lambda receipt: receipt["patches"][0]])
+def test_a_receipt_cannot_lend_an_image_another_base_or_patch(rig, image, receipt, tmp_path, pick):
+    document = json.loads(receipt.read_text())
+    pick(document)["digest"] = digest(b"another")
+    (tmp_path / "edited.json").write_text(json.dumps(document))
+    assert codes(rig.attest(image, tmp_path / "edited.json", exit=1)) == ["receipt_edited"]

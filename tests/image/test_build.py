@@ -186,6 +186,8 @@ def test_each_platform_of_an_index_gets_the_layer_that_fits_it(rig, small_base, 
     assert "linux/amd64, linux/arm64" in rig.refused(index, "--platform", "linux/s390x", exit=2)
     said = rig.markertrace("image", "build", "--base", index, "--patch", *ALL, "--context", rig.fresh(), exit=2)
     assert "need different layers" in said
+    rig.build(index, "--platform", "linux/arm64", "--context", tmp_path / "context")
+    assert (tmp_path / "context/Containerfile").read_text().startswith(f"FROM --platform=linux/arm64 {index}\n")
 
 
 def test_a_registry_that_needs_a_login(rig, small_base, tmp_path):

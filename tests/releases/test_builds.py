@@ -1,5 +1,6 @@
 import ast
 import json
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -55,13 +56,17 @@ def test_each_release_is_recognised(version):
     assert (build.unlisted, build.patches, build.overlay, build.files) == (False, (), False, WATCHED_FILES)
 
 
-def test_recognising_needs_only_the_standard_library():
-    root = Path(__file__).parents[2]
+@pytest.mark.parametrize("name", ["this", "python3.11", "python3.12", "python3.13"])
+def test_any_python_recognises_a_release_with_its_standard_library_alone(name):
+    python = sys.executable if name == "this" else shutil.which(name)
+    if python is None or subprocess.run([python, "-V"], capture_output=True).returncode:
+        pytest.skip(f"no {name} on PATH")
     script = (
         "import sys, pathlib; sys.path.insert(0, sys.argv[1]); from markertrace.runtime_patches.builds import identify;"
-        "print(*identify(pathlib.Path(sys.argv[2])).releases)"
+        "print(*(identify(pathlib.Path(folder)).releases[-1] for folder in sys.argv[2:]))"
     )
-    assert subprocess.check_output([sys.executable, "-ISB", "-c", script, root, unpacked("0.30.0")]) == b"0.30.0\n"
+    command = [python, "-ISB", "-c", script, Path(__file__).parents[2], *map(unpacked, SUPPORTED)]
+    assert subprocess.check_output(command, text=True).split() == ["0.30.0", "0.33.0", "0.33.0", "0.35.0"]
 
 
 def test_a_fork_with_its_own_version_and_commit_step_needs_no_accept(tmp_path):

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -20,6 +22,7 @@ from tests.wheels import unpacked
 
 pytestmark = [pytest.mark.slow, pytest.mark.server]
 
+LOADING = "Loading weights"
 # The model says <think>a..z</think>ABCDEFGH. Each request comes with its close's index and verdict.
 REQUESTS = [
     ({"temperature": 0, "thinking_token_budget": 3}, (4, "forced")),
@@ -59,10 +62,20 @@ def reconcile(python, site, **options):
             body = {"messages": [{"role": "user", "content": "hi"}], "return_token_ids": True, **settings}
             url = f"{running.url}/v1/chat/completions"
             print(httpx.post(url, json=body, timeout=300, trust_env=False).raise_for_status().text, file=responses)
+        wait_for_the_ends(len(REQUESTS) * running.ranks)
+    assert LOADING in Path("server.log").read_text()
     receipt = analyze("server.log", exit=0)
     closes = [[(close["index"], close["verdict"]) for close in entry["closes"]] for entry in receipt["requests"]]
     assert closes == [[close] for _, close in REQUESTS]
     return receipt
+
+
+def wait_for_the_ends(count):
+    """A request's end is logged after its response, and vLLM kills its workers when it is told to stop."""
+    deadline = time.monotonic() + 60
+    while sum(record.kind == "end" for record in logged()) < count:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
 
 
 def analyze(log, exit):
@@ -71,7 +84,8 @@ def analyze(log, exit):
 
 def logged():
     lines = Path("server.log").read_bytes().splitlines()
-    return [records.parse(line[line.index(records.PREFIX) :]) for line in lines if records.PREFIX in line]
+    found = (records.parse(line[line.index(records.PREFIX) :]) for line in lines if records.PREFIX in line)
+    return list(filter(None, found))
 
 
 def headers():
@@ -131,10 +145,11 @@ def test_an_accepted_build_is_reconciled_and_its_receipt_says_unlisted():
 
 
 def refusal(python, site, env=None):
-    with pytest.raises(Refused) as refused, server(python, site, env):
+    with pytest.raises(Refused), server(python, site, env):
         pass
-    assert "Loading weights" not in Path("server.log").read_text()
-    return str(refused.value)
+    log = Path("server.log").read_text()
+    assert LOADING not in log
+    return re.findall(r"^markertrace: (.*)", log, re.MULTILINE)[0]
 
 
 def test_the_v1_runner_is_refused_before_weights_load():

@@ -46,18 +46,18 @@ def _for_one(request: Request) -> Answer:
     if outcome == "unknown":
         return Answer(outcome, "Unknown: the evidence gives no verdict", "")
     if outcome == "unclosed":
-        return Answer(outcome, "The output has no close", f"{measures(request)}.")
+        return Answer(outcome, "The output has no close", measures(request))
     if len(request.closes) > 1:
         forced = sum(close.verdict == "forced" for close in request.closes)
-        return Answer(outcome, _forced_of(forced, len(request.closes)), f"{measures(request)}.")
+        return Answer(outcome, _forced_of(forced, len(request.closes)), measures(request))
     who = "The budget forced" if outcome == "forced" else "The model sampled"
-    return Answer(outcome, f"{who} the close", f"At index {request.closes[0].index}: {_lower(measures(request))}.")
+    return Answer(outcome, f"{who} the close", f"Index {request.closes[0].index} \u00b7 {measures(request)}")
 
 
 def _for_many(summary: Summary) -> Answer:
     forced, closes, unknown = summary.closes["forced"], summary.closes.total(), summary.outcomes["unknown"]
-    verdicts = ", ".join(f"{summary.closes[verdict]:,} {verdict}" for verdict in ("forced", "sampled", "unknown"))
-    detail = f"{count(summary.requests, 'request')}. Closes: {verdicts}."
+    verdicts = f"{forced:,} forced, {summary.closes['sampled']:,} sampled, {summary.closes['unknown']:,} unknown"
+    detail = f"Closes in {count(summary.requests, 'request')}: {verdicts}." if closes else ""
     if not summary.requests:
         return Answer("unknown", "Unknown: no request could be judged", "")
     if unknown:
@@ -68,11 +68,10 @@ def _for_many(summary: Summary) -> Answer:
 
 
 def _forced_of(forced: int, closes: int) -> str:
-    if closes == 1:
-        return f"The {'budget forced' if forced else 'model sampled'} the only close"
-    if forced in (0, closes):
-        return f"The {'budget forced' if forced else 'model sampled'} {'both' if closes == 2 else f'all {closes:,}'} closes"
-    return f"The budget forced {forced:,} of {closes:,} closes"
+    if 0 < forced < closes:
+        return f"The budget forced {forced:,} of {closes:,} closes"
+    every = {1: "the only close", 2: "both closes"}.get(closes, f"all {closes:,} closes")
+    return f"The budget forced {every}" if forced else f"The model sampled {every}"
 
 
 def measures(request: Request) -> str:

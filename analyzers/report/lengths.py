@@ -20,6 +20,7 @@ class Mark(NamedTuple):
     outcome: Outcome
     percent: float  # along the axis
     size: float
+    crowded: bool  # another outcome has a mark at the same place
     requests: int
 
 
@@ -45,8 +46,9 @@ def _row(lengths: Lengths) -> Row:
     for (budget, length, outcome), count in lengths.items():
         if budget is not None:
             bins[_bin(length, budget), outcome] += count
+    outcomes = Counter(place for place, _ in bins)
     marks = [
-        Mark(outcome, round(100 * place / _BINS, 1), round(1 + 0.22 * math.log10(count), 2), count)
+        Mark(outcome, round(100 * place / _BINS, 1), round(1 + 0.22 * math.log10(count), 2), outcomes[place] > 1, count)
         for (place, outcome), count in bins.most_common()
     ]
     ordered = sorted((length, count) for (_, length, _), count in lengths.items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,8 +73,8 @@ def render(source: Path, tokenizer: str | None = None) -> bytes:
         ]
     else:
         sections = [_section(open_receipt(source), source.name, False, MOST_REQUESTS, speller)]
-    page = _environment(speller).get_template("page.html.jinja")
-    return page.render(name=source.absolute().name, sections=sections, seal=seal).encode()
+    page = _environment().get_template("page.html.jinja")
+    return page.render(name=source.absolute().name, sections=sections, seal=seal, speller=speller).encode()
 
 
 def _seal(bundle: Bundle, receipts: int) -> Seal:
@@ -108,7 +109,8 @@ def _evidence(text: msgspec.Raw) -> str:
     return shorten(bytes(text).decode(errors="replace"), 300)
 
 
-def _environment(speller: Speller) -> jinja2.Environment:
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -128,7 +130,6 @@ def _environment(speller: Speller) -> jinja2.Environment:
     )
     environment.globals.update(
         version=__version__,
-        speller=speller,
         BUDGET_PERCENT=lengths.BUDGET_PERCENT,
         MOST_LANES=steps.MOST_LANES,
         MOST_ROWS=steps.MOST_ROWS,

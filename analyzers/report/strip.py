@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markertrace.analyzers.report.answers import count
 from markertrace.analyzers.report.schema import Output, Request
 from markertrace.analyzers.report.spelling import Speller
 from markertrace.analyzers.report.windows import windows
@@ -88,5 +89,5 @@ def _landmarks(request: Request, output: Output) -> Iterator[int]:
 
 def _gap(window: range, kinds: list[str]) -> Piece:
     forced = kinds[window.start : window.stop].count("forced")
-    text = f"{len(window):,} left out: index {window.start} to {window[-1]}"
+    text = f"{count(len(window), 'token')} left out: index {window.start} to {window[-1]}"
     return Piece("gap", text + (f", {forced:,} of them forced" if forced else ""))

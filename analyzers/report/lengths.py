@@ -48,7 +48,7 @@ def _row(lengths: Lengths) -> Row:
             bins[_bin(length, budget), outcome] += count
     outcomes = Counter(place for place, _ in bins)
     marks = [
-        Mark(outcome, round(100 * place / _BINS, 1), round(1 + 0.22 * math.log10(count), 2), outcomes[place] > 1, count)
+        Mark(outcome, round(100 * place / _BINS, 1), _size(count, max(bins.values())), outcomes[place] > 1, count)
         for (place, outcome), count in bins.most_common()
     ]
     ordered = sorted((length, count) for (_, length, _), count in lengths.items())
@@ -57,6 +57,12 @@ def _row(lengths: Lengths) -> Row:
     median = next(length for (length, _), seen in zip(ordered, so_far, strict=True) if 2 * seen >= total)
     budgets = [budget for budget, _, _ in lengths if budget is not None]
     return Row((min(budgets), max(budgets)) if budgets else None, total, median, ordered[-1][0], marks)
+
+
+def _size(count: int, most: int) -> float:
+    """Area follows the count within a row, but one request in thousands still shows."""
+    largest = min(1 + 0.25 * math.log10(most), 1.8)
+    return round(max(largest * math.sqrt(count / most), 0.5), 2)
 
 
 def _bin(length: int, budget: int) -> int:

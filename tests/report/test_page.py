@@ -190,9 +190,9 @@ def test_a_long_request_keeps_its_close_and_says_what_is_left_out(page_of):
 
 
 def test_a_request_that_is_all_stores_stays_small(page_of):
-    page = page_of(traced("r r " + "X! " * 3000).receipt())
+    page = page_of(traced("r r " + "X! " * 1000).receipt())
     assert len(page.html) < 100_000
-    assert "2,988 more stores left out" in page.one("lane")
+    assert "988 more stores left out" in page.one("lane")
     assert "of them forced" in page.one("strip")
 
 

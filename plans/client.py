@@ -70,6 +70,13 @@ def base_url(endpoint: str) -> str:
     return str(url).rstrip("/").removesuffix("/v1")
 
 
+def without_key(content: bytes, key: str | None) -> bytes:
+    """A placeholder such as "EMPTY" or "1234" is left, as it is also an ordinary word or number of the evidence."""
+    if not key or len(key) < (12 if key.isalpha() or key.isdigit() else 6):
+        return content
+    return content.replace(key.encode(), HIDDEN_KEY)
+
+
 class Client:
     """An async context manager. Paths start at the server's root: /health, /v1/models. It raises for no reply."""
 
@@ -148,9 +155,10 @@ class _Arrival:
 
     def reply(self, key: str | None) -> Reply:
         body = bytes(self.body)
-        # Error pages quote keys. In a good reply, a placeholder key such as "EMPTY" is just the model's own word.
-        if key and (self.status != httpx.codes.OK or len(key) >= 12):
-            body = body.replace(key.encode(), HIDDEN_KEY)
+        # Error pages quote keys, and hold no evidence that a replacement could spoil.
+        body = (
+            body.replace(key.encode(), HIDDEN_KEY) if key and self.status != httpx.codes.OK else without_key(body, key)
+        )
         elapsed = time.monotonic() - self.began
         return Reply(self.status, body, elapsed, self.failure, self.detail, self.streamed, self.first_token_s)
 

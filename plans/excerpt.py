@@ -54,6 +54,7 @@ class Excerpt:
         }
         self._receipts: dict[object, bytes] = {}
         self._headers: dict[object, bytes] = {}
+        self._header_pieces: dict[str, list[tuple[bytes, bytes]]] = {}
         self._records: dict[bytes, None] = {}
         self._ends: dict[str, set[tuple[str, str]]] = {}
         self._v1_open: dict[tuple[int, int], _V1Request] = {}
@@ -69,6 +70,8 @@ class Excerpt:
             self._feed_v1(line)
         elif (record := records.parse(line)) is None:
             self.damaged += 1  # it may be anyone's, so it stays out; if it was ours, the gap shows
+        elif record.kind.startswith("header"):
+            self._feed_header(record, line)
         elif record.request == records.NO_REQUEST:
             kept = self._receipts if record.kind.startswith("selftest") else self._headers
             kept.setdefault(record._replace(sequence=0), line)
@@ -76,6 +79,18 @@ class Excerpt:
             self._records[line] = None
             if record.kind in ("end", "lost"):
                 self._ends.setdefault(mine.request_id, set()).add((record.process, record.request))
+
+    def _feed_header(self, record: records.Record, line: bytes) -> None:
+        """One whole copy is kept. Repeats break between lines at other places, so they compare only once joined."""
+        pieces = self._header_pieces.pop(record.process, [])
+        pieces = [*pieces, (record.body, line)] if record.piece else [(record.body, line)]
+        if len(pieces) != record.piece + 1:
+            return
+        if record.kind.endswith(records.CONTINUED):
+            self._header_pieces[record.process] = pieces
+        else:
+            bodies, lines = zip(*pieces, strict=True)
+            self._headers.setdefault((record.process, b"".join(bodies)), b"\n".join(lines))
 
     def _feed_v1(self, line: bytes) -> None:
         try:

@@ -15,6 +15,7 @@ import msgspec
 from markertrace.bundles.manifest import member
 from markertrace.bundles.verify import JOURNAL
 from markertrace.errors import Refused
+from markertrace.plans.client import without_key
 from markertrace.plans.events import Event, Phase
 
 #: Given up when the disk fills, so that the bundle can still say what happened.
@@ -28,7 +29,7 @@ class Journal:
 
     def __init__(self, folder: Path, key: str | None = None, watcher: Callable[[Event], None] = lambda _: None) -> None:
         self.folder, self.events = folder, list[Event]()
-        self._key, self._watcher = (key or "").encode(), watcher
+        self._key, self._watcher = key, watcher
         self._unwritten: list[bytes] = []
         self.unsaved: dict[str, bytes] = {}
         self._detached = False
@@ -117,8 +118,7 @@ class Journal:
             del self.unsaved[name]
 
     def scrub(self, content: bytes) -> bytes:
-        # A short placeholder, such as "EMPTY" or "token", is also an ordinary word of the evidence.
-        return content.replace(self._key, b"[api-key]") if len(self._key) >= 12 else content
+        return without_key(content, self._key)
 
     def _line(self, event: Event) -> bytes:
         event.at = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")

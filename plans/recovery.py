@@ -32,6 +32,8 @@ def recover(folder: Path, swap_path: Path | None) -> Outcome | Restoration | Non
     manifest.require_folder(folder)
     if not (folder / JOURNAL).is_file():
         raise MarkertraceError(f"{folder} has no {JOURNAL}, so no run there touched a server. Check the path.")
+    for name in manifest.names_in(folder):
+        manifest.member(folder, name)  # nothing is written through a link
     with Interruption(), contextlib.closing(Journal(folder, api_key(), Progress())) as journal:
         if not journal.all(Begun):
             raise MarkertraceError(f"The run in {folder} ended before it touched anything. Remove the folder.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from markertrace.analyzers.findings import INFORMATION
 from markertrace.bundles import replay
 from markertrace.bundles.manifest import Analysis
 from markertrace.plans.incumbent import Restoration
@@ -63,6 +64,7 @@ def _request(request: Sent) -> Iterator[str]:
     yield f"  {request.name}: {request.problem or ', '.join(closes) or without_closes}{answer}"
     yield from (f"    {reason.code}: {reason.message}" for reason in reasons)
     findings = dict.fromkeys(finding.code for entry in request.judged for finding in entry.findings)
+    findings.pop(INFORMATION, None)
     if findings:
         yield f"    findings: {', '.join(findings)}"
 

@@ -1,7 +1,8 @@
-"""Turns identifiers and secrets into stable labels: the same value is always the same `host-1` or `path-2`."""
+"""Turns identifiers and secrets into stable labels: the same value is always the same `anon-host-1`."""
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import re
 from collections import Counter
@@ -29,7 +30,7 @@ _PATTERNS = [
         ("secret", r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"),
         ("secret", r"\b(?:[Bb]earer|Authorization: Basic) (?P<value>[\w.~+/=-]{8,})"),
         ("secret", r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|nvapi-|AKIA|ASIA|AIza)[\w-]{12,}"),
-        ("secret", r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
+        ("secret", r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
         ("secret", rf"(?i){_SECRET_NAME}{_ASSIGNED}{_VALUE}"),
         ("secret", rf"(?:_TOKEN|_KEY|[?&](?:token|key|sig))={_VALUE}"),
         ("secret", rf"--(?:api-key|hf-token|token|password) {_VALUE}"),
@@ -37,16 +38,16 @@ _PATTERNS = [
         ("gpu", rf"(?:GPU|MIG)-{_HEX}{{8}}[0-9a-fA-F-]*"),
         ("request", r"\b(?:chatcmpl|cmpl|resp|req)[-_](?=[\w.-]{0,80}\d)[\w.-]{7,}\w"),
         ("id", _UUID),
-        ("address", r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"),
-        ("host", r"://(?P<value>[\w.-]*\w)"),
-        ("path", r"://[\w.:-]*(?P<value>/[^\s\"'<>)\\]*[\w/])"),
+        ("address", r"(?<![\w.+/-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"),
+        ("host", r"://(?:[\w-]+@)?(?P<value>[\w.-]*\w)"),
+        ("url", r"://[\w.:@\[\]-]*(?P<value>/[^\s\"'<>)\\]*[\w/])"),
         ("address", rf"(?<![\w:])(?:{_HEX}{{2}}:){{5}}{_HEX}{{2}}(?![\w:])"),
         ("address", r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\.?\d)"),
         ("ipv6", rf"(?<![\w:])(?:{_HEX}{{0,4}}:){{2,7}}{_HEX}{{1,4}}(?![\w:])"),
         ("path", r"(?<![\w<>./*~-])(?:~|\.\.?)?/\.?\w[\w.@+=~/-]*[\w/]"),
         ("path", r"\b[A-Z]:\\{1,2}[\w.\\-]+"),
         ("host", rf"(?i)(?<![\w.-])(?:[a-z0-9-]{{1,63}}\.){{1,8}}(?:{_DOMAINS})(?![\w-]|\.\w)"),
-        ("host", r"(?<![\w.-])(?P<value>[A-Za-z][\w.-]{2,100}):\d{4,5}(?![\w.])"),
+        ("host", r"(?<![\w.-])(?P<value>[A-Za-z][A-Za-z0-9.-]{2,100}):\d{4,5}(?![\w.])"),
         ("host", rf"(?i)\b{_HOST_NAME}{_ASSIGNED}(?P<value>\w[\w.-]*\w)"),
         ("process", rf"(?i)\bp?pid(?:{_ASSIGNED}| )(?P<value>\d+)"),
         ("container", rf"(?i)\bcontainer(?:[_ ]?(?:id|name))?{_ASSIGNED}(?P<value>\w[\w.-]*\w)"),
@@ -68,8 +69,10 @@ _MEMBERS = [
         ("output", r"command_output"),
     )
 ]
-#: Shorter values, such as a process id, are labelled only where their context says what they are.
-_SHORTEST_LITERAL = 4
+#: With a prefix, because real machines are named host-1 and gpu-2 too.
+_LABEL = re.compile(r"anon-[a-z-]+-\d+")
+#: Names of so many users and hosts that they identify nobody, and are words of the evidence besides.
+_COMMON = frozenset({"root", "user", "admin", "test", "runner", "server", "localhost", "vllm", "none", "null", "true"})
 
 
 class Labels:
@@ -78,35 +81,35 @@ class Labels:
     def __init__(self) -> None:
         self.hashes: set[str] = set()  # 64 hex digits that are known not to be a container
         self.used: Counter[str] = Counter()
-        self._labels: dict[str, str] = {}
-        self._issued: set[str] = set()
+        self._labels: dict[str, tuple[str, int]] = {}
         self._counts: Counter[str] = Counter()
-        self._literals: set[str] = set()
-        self._finder: re.Pattern[str] | None = None
+        self._anywhere, self._in_prose = _Finder(), _Finder()
 
-    def label(self, kind: str, value: str, *, everywhere: bool = True) -> str:
-        if value in self._issued or not value:
+    def label(self, kind: str, value: str, *, everywhere: bool = False) -> str:
+        if not value or _LABEL.fullmatch(value):
             return value
         if value not in self._labels:
             self._counts[kind] += 1
-            self._labels[value] = f"{kind}-{self._counts[kind]}"
-            self._issued.add(self._labels[value])
-        if everywhere and value not in self._literals:
-            self._literals.add(value)
-            self._finder = None
-        self.used[self._labels[value].rpartition("-")[0]] += 1
-        return self._labels[value]
+            self._labels[value] = kind, self._counts[kind]
+        if everywhere:
+            self._anywhere.add(value)
+        kind, number = self._labels[value]
+        self.used[kind] += 1
+        return f"anon-{kind}-{number}"
 
     def learn(self, kind: str, value: str) -> str:
-        """A plain word, such as a host named `server`, is not hunted through everything else that says it."""
-        plain = len(value) < _SHORTEST_LITERAL or value.isdigit() or (value.isalpha() and len(value) < 10)
-        return self.label(kind, value, everywhere=not plain and kind != "output")
+        """A plain word or number may also be a key or a count in the evidence, so it is hunted only in prose."""
+        hunted = len(value) >= 4 + value.isdigit() and value.lower() not in _COMMON and kind != "output"
+        plain = value.isdigit() or (value.isalpha() and len(value) < 12)
+        if hunted and plain:
+            self._in_prose.add(value)
+        return self.label(kind, value, everywhere=hunted and not plain)
 
     def text(self, text: str) -> str:
-        if self._literals:
-            text = self._literal_finder().sub(lambda match: self.label("", match[0]), text)
+        for finder in (self._anywhere, self._in_prose) if " " in text else (self._anywhere,):
+            text = finder.pattern.sub(lambda match: self.label("", match[0]), text)
         for kind, pattern in _PATTERNS:
-            text = pattern.sub(lambda match, kind=kind: self._replace(kind, match), text)  # type: ignore[misc]
+            text = pattern.sub(functools.partial(self._replace, kind), text)
         return text
 
     def json(self, value: Any, key: str = "") -> Any:
@@ -126,22 +129,40 @@ class Labels:
 
     def survivor(self, text: str) -> str | None:
         """The label of a known value that is still in the text."""
-        match = self._literal_finder().search(text) if self._literals else None
-        return self._labels[match[0]] if match else None
-
-    def _literal_finder(self) -> re.Pattern[str]:
-        if self._finder is None:
-            longest_first = sorted(self._literals, key=lambda value: (-len(value), value))
-            self._finder = re.compile("|".join(map(_as_a_whole, longest_first)))
-        return self._finder
+        found = (value for value in self._anywhere.pattern.findall(text) if not _LABEL.fullmatch(value))
+        return next((self.label("", value) for value in found), None)
 
     def _replace(self, kind: str, match: re.Match[str]) -> str:
         group = "value" if "value" in match.re.groupindex else 0
         value = match[group]
-        if value in self.hashes or _API_PATH.fullmatch(value) or (kind == "ipv6" and not _is_address(value)):
+        harmless = value in self.hashes or _API_PATH.fullmatch(value) or _LABEL.fullmatch(value.lstrip("/"))
+        if harmless or (kind == "ipv6" and not _is_address(value)):
             return match[0]
-        label = self.learn("address" if kind == "ipv6" or _is_address(value) else kind, value)
+        if kind == "url":
+            label = "/" + self.label("path", value)  # only here: /models is private after a host, and nowhere else
+        else:
+            label = self.learn("address" if kind == "ipv6" or _is_address(value) else kind, value)
         return match.string[match.start() : match.start(group)] + label + match.string[match.end(group) : match.end()]
+
+
+class _Finder:
+    """Finds known values. It finds labels too, so that no value is found inside one."""
+
+    def __init__(self) -> None:
+        self._values: set[str] = set()
+        self._pattern: re.Pattern[str] | None = None
+
+    def add(self, value: str) -> None:
+        if value not in self._values:
+            self._values.add(value)
+            self._pattern = None
+
+    @property
+    def pattern(self) -> re.Pattern[str]:
+        if self._pattern is None:
+            longest_first = sorted(self._values, key=lambda value: (-len(value), value))
+            self._pattern = re.compile("|".join([_LABEL.pattern, *map(_as_a_whole, longest_first)]))
+        return self._pattern
 
 
 def _as_a_whole(value: str) -> str:

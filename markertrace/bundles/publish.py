@@ -87,7 +87,7 @@ def publish(bundle: Bundle, out: Path, secrets: Sequence[str] = ()) -> Ledger:
 def _learn(relabeller: Relabeller, bundle: Bundle, secrets: Sequence[str]) -> None:
     labels = relabeller.labels
     for secret in secrets:
-        labels.label("secret", secret)
+        labels.label("secret", secret, everywhere=True)
     for name, value in sorted(os.environ.items()):
         if _SECRET_VARIABLE.search(name) and len(value) >= 8:
             labels.learn("secret", value)
@@ -98,7 +98,7 @@ def _learn(relabeller: Relabeller, bundle: Bundle, secrets: Sequence[str]) -> No
         elif entry.role == "site":
             for kind, values in read_document(bundle.folder, entry.path, _Private).private.items():
                 for value in values:
-                    labels.learn(plain_name(kind), value)
+                    labels.learn(kind if kind in ("host", "path", "user") else "id", value)
         elif entry.role == "journal":
             _learn_requests(relabeller, bundle.read(entry.path))
 
@@ -135,8 +135,10 @@ def _copy(relabeller: Relabeller, bundle: Bundle, entry: Entry) -> _Copy:
     if "\0" in text or (entry.role == "review" and text.encode() != content):
         return _Copy(entry, name, None, ["withheld: it is not UTF-8 text, so it cannot be searched"])
     labels.used.clear()
-    public = relabeller.file(text)
-    changes = [f"{kind} labelled {count} times" for kind, count in sorted(labels.used.items())]
+    public = relabeller.log(content) if entry.role in ("log", "startup-log") else relabeller.file(text)
+    changes = [f"{kind} labels: {count}" for kind, count in sorted(labels.used.items()) if count]
+    if public.encode() == content:
+        changes = []
     if name == README:
         public, changes = public + _NOTICE, [*changes, "a notice added"]
     return _Copy(entry, name, public, changes)

@@ -12,7 +12,7 @@ from markertrace.bundles.labels import Labels
 from markertrace.records import CONTINUED, NO_REQUEST, Record
 
 #: A line that carries JSON: an event of a stream, a marker-trace/v1 record, or a line of the journal.
-_JSON_LINE = re.compile(r"(data: ?|ANVIL_MARKER_TRACE |)(\{.*\})(\s*)")
+_JSON_LINE = re.compile(r"(?m)(?:^|(?<=^data: )|(?<=^data:)|(?<=^ANVIL_MARKER_TRACE ))(\{.*\})(?=\r?$)")
 _MOST_CHOICES = 128
 
 
@@ -33,20 +33,15 @@ class Relabeller:
         label = self.labels.label("request", response_id, everywhere=len(response_id) >= 8)
         self._requests |= zip(names_of(response_id, _MOST_CHOICES), names_of(label, _MOST_CHOICES), strict=True)
 
+    def log(self, content: bytes) -> str:
+        others = b"".join(line for line in content.splitlines(keepends=True) if not line.startswith(records.PREFIX))
+        return b"".join(self._trace(content)).decode() + self.file(others.decode(errors="replace"))
+
     def file(self, text: str) -> str:
-        if text.startswith(records.PREFIX.decode()):
-            return b"".join(self._trace(text.encode())).decode()
         if (document := self._json(text, indent=2)) is not None:
             return document if document is text else document + "\n"
-        lines = text.split("\n")
-        if not any(map(_JSON_LINE.fullmatch, lines)):
-            return self.labels.text(text)
-        return "\n".join(map(self._line, lines))
-
-    def _line(self, line: str) -> str:
-        match = _JSON_LINE.fullmatch(line)
-        document = self._json(match[2]) if match else None
-        return match[1] + document + match[3] if match and document else self.labels.text(line)
+        parts = _JSON_LINE.split(text)  # prose and JSON by turns
+        return "".join((index % 2 and self._json(part)) or self.labels.text(part) for index, part in enumerate(parts))
 
     def _json(self, text: str, indent: int | None = None) -> str | None:
         """The very same text if nothing in it is private, and None if it is not JSON."""
@@ -90,6 +85,7 @@ class Relabeller:
     def _request(self, name: str) -> str:
         if name == NO_REQUEST:
             return name
+        self.labels.used["request"] += name in self._requests
         return self._requests.get(name) or self.labels.learn("request", name)
 
 

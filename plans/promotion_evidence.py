@@ -1,0 +1,127 @@
+"""Whether a bundle shows that an image may serve. Pure: it runs nothing and asks nobody."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from markertrace.bundles.manifest import read_document
+from markertrace.bundles.publish import PUBLIC
+from markertrace.bundles.verify import Bundle
+from markertrace.errors import Refused
+from markertrace.plans import closing
+from markertrace.plans.checks.results import GATES, Finding, Gate
+from markertrace.plans.events import Seen
+from markertrace.plans.outcome import Outcome
+from markertrace.plans.plan import Plan, parse_plan
+from markertrace.plans.promotion_switch import Switch
+from markertrace.plans.summary import DIRTY, NO_PROMOTION, REHEARSAL
+
+_AGAIN = "Run `markertrace run qualify` against the image itself."
+
+
+@dataclass(frozen=True)
+class Evidence:
+    labels: list[str]
+    plan: Plan
+    outcome: Outcome
+
+    @property
+    def candidate(self) -> Seen:
+        return self.outcome.candidate or Seen()
+
+    @property
+    def gates(self) -> list[Gate]:
+        return self.outcome.qualification.gates if self.outcome.qualification else []
+
+
+def evidence_in(bundle: Bundle) -> Evidence:
+    """Only what the run itself sealed counts. Nothing that was added later can qualify an image."""
+    sealed = {entry.path for entry in bundle.manifests[0].files}
+    if not sealed >= {closing.PLAN, closing.OUTCOME}:
+        raise Refused(f"{bundle.folder} is not the bundle of a run. {_AGAIN}")
+    plan = parse_plan(bundle.read(closing.PLAN), bundle.folder / closing.PLAN)
+    return Evidence(bundle.labels, plan, read_document(bundle.folder, closing.OUTCOME, Outcome))
+
+
+def objections(evidence: Evidence, switch: Switch) -> list[Finding]:
+    """All of them at once, since each new qualification costs a GPU run."""
+    found = [*_kind_of_run(evidence), *_gates(evidence), *_identity(evidence.candidate, switch)]
+    found += _overlay(evidence, switch)
+    if not switch.back:
+        found.append(Finding("no_rollback", "The switch file declares no rollback. Add the commands that undo it."))
+    return found
+
+
+def caveats(evidence: Evidence) -> Iterator[str]:
+    """What does not stand in the way, and what whoever confirms should know."""
+    yield from (f"The plan skips in {gate.name}: {', '.join(gate.skipped)}." for gate in evidence.gates if gate.skipped)
+    if evidence.candidate.overlay is None:
+        yield "That no file was patched in place rests on the switch file's word."
+    if evidence.candidate.selftest == "cpu":
+        yield "The candidate's selftest ran on a CPU. This is not a CUDA run."
+    if DIRTY in evidence.labels:
+        yield "The checks ran from a checkout with uncommitted changes."
+    if unverified := [check.name for check in evidence.outcome.checks if check.status == "unverified"]:
+        yield f"The run could not verify: {', '.join(unverified)}."
+
+
+def _kind_of_run(evidence: Evidence) -> Iterator[Finding]:
+    labels = {*evidence.labels, *evidence.outcome.labels}
+    if REHEARSAL in labels:
+        yield Finding("rehearsal", f"This is a rehearsal: a tiny model on the CPU, and not your image. {_AGAIN}")
+    if evidence.plan.purpose != "qualification" or (NO_PROMOTION in labels and REHEARSAL not in labels):
+        yield Finding("diagnostic", f"This is a diagnostic run: it answers one question, and clears nothing. {_AGAIN}")
+    elif evidence.candidate.traces_steps and REHEARSAL not in labels:
+        yield Finding(
+            "diagnostic",
+            "The server was traced at step detail, which is for diagnosis and voids capacity. "
+            "Qualify it as it will serve, without MARKERTRACE_DETAIL=steps.",
+        )
+    if PUBLIC in labels:
+        yield Finding("public_copy", "This is a public copy, with its identifiers replaced. Promote the original.")
+
+
+def _gates(evidence: Evidence) -> Iterator[Finding]:
+    outcome, ran = evidence.outcome, {gate.name: gate for gate in evidence.gates}
+    if missing := [name for name in GATES if name not in ran]:
+        yield Finding("gate_missing", f"These gates did not run: {', '.join(missing)}. The qualify plan has all three.")
+    failed = [gate for gate in ran.values() if gate.status != "passed"]
+    for gate in failed:
+        checks = ", ".join(f"{check.name} ({check.score})" for check in gate.checks if check.status != "passed")
+        yield Finding("gate_failed", f"{gate.name} did not pass: {checks or 'the run ended first'}.")
+    if outcome.status != "passed" and not failed:
+        causes = [each.message for each in outcome.stopped] or [
+            c.detail for c in outcome.checks if c.status == "failed"
+        ]
+        yield Finding("run_failed", f"The run did not pass. {' '.join(causes) or 'See its README.md.'}")
+
+
+def _identity(seen: Seen, switch: Switch) -> Iterator[Finding]:
+    if not seen.images:
+        yield Finding("image_unverified", "The run did not see which image served. Qualify with --image-command.")
+    elif switch.digest not in seen.images:
+        yield Finding("other_image", f"The gates ran on {', '.join(seen.images)}, not on {switch.digest}.")
+    if not seen.revision:
+        yield Finding(
+            "revision_unverified",
+            "The run did not see the model's revision. Qualify with --logs, or have --image-command print "
+            "the server's --revision.",
+        )
+    elif seen.revision != switch.revision:
+        yield Finding("other_revision", f"The gates ran on revision {seen.revision}, not on {switch.revision}.")
+
+
+def _overlay(evidence: Evidence, switch: Switch) -> Iterator[Finding]:
+    if evidence.candidate.overlay:
+        yield Finding(
+            "overlay",
+            "The candidate's files were patched in place, so its digest does not name the code that passed. "
+            "Put the patches in a layer with `markertrace image build`, and qualify that image.",
+        )
+    elif evidence.candidate.overlay is None and not switch.vouch_no_overlay:
+        yield Finding(
+            "overlay_unverified",
+            "The candidate was not traced, so nothing shows that its files were the image's own. "
+            "Qualify it traced, with --logs, or set vouch_no_overlay = true in the switch file.",
+        )

@@ -1,0 +1,125 @@
+import json
+import socket
+
+import pytest
+
+from markertrace import records
+from markertrace.bundles.labels import Labels
+from markertrace.bundles.manifest import sha256_of
+from markertrace.bundles.relabel import Relabeller
+from tests.plans.rig import everything_in, markertrace, run_readme_commands
+from tests.plans.standin import demo_exchange, demo_startup
+
+GPU = "GPU-3f2a9c1e-77b0-4d1c-9a55-0c6de1b2f9a4"
+#: How each was written, and the part that must not survive.
+PLANTED = {
+    f"device {GPU}": "3f2a9c1e",
+    "see https://ops:s3cr3tpw@gpu7.research.acme.com:8443/teams/zebra?token=abc123def": "s3cr3tpw acme zebra abc123def",
+    "then ssh to gpu7.research.acme.com.": "gpu7",
+    "node-41.cluster.local is at 10.20.30.40 and fd12:3456:789a::17": "node-41 10.20.30.40 fd12",
+    "upstream llm-box-3:8000, MAC 0a:1b:2c:3d:4e:5f": "llm-box-3 0a:1b",
+    "hostname=dgx-017; later dgx-017 again": "dgx-017",
+    'File "/home/marguerite/weights/run.py"': "marguerite",
+    "(Worker pid=918273)": "918273",
+    f"in container 4be1f09c77aa, which is {'9d' * 32}": "4be1f09c77aa 9d9d9d9d",
+    "request chatcmpl-8c1f2e77aa01b3d4": "8c1f2e77",
+    "Authorization: Bearer zzTop.Secret-99": "zzTop",
+    "HF_TOKEN=hf_AbCdEfGhIjKlMnOpQrStUv and sk-proj-0123456789abcdefXYZ": "AbCdEf abcdefXYZ",
+    'password: "open-sesame" --api-key k3y-material': "open-sesame k3y-material",
+    "mail ottoline@acme.org": "ottoline",
+    "from the environment: plum-pudding-42": "plum-pudding",
+    "host=gpu-1, and warthog was slow": "warthog",
+    "project Bluebell": "Bluebell",
+}
+
+
+def on_a_gpu(startup):
+    """The demo's headers and receipts with a GPU's UUID, long enough to move the breaks between their lines."""
+    bodies = {}
+    for record in map(records.parse, startup.splitlines()):
+        key = (record.process, record.kind.rstrip("+"), record.serial)
+        bodies[key] = bodies.get(key, b"") + record.body
+    for (process, kind, serial), body in bodies.items():
+        document = json.loads(body)
+        document["device"]["uuid"] = GPU
+        document["model"] = "/srv/my models/" + "walrus/" * 150
+        yield from records.lines(
+            process.replace("0000000", "c0ffee0", 1), 0, kind, "-", serial, 0, json.dumps(document).encode()
+        )
+
+
+def test_nothing_planted_is_in_the_public_copy(rig, monkeypatch):
+    def answer(handler, body):
+        ids.append(f"gateway{len(ids)}Zq")
+        response, trace = demo_exchange(body["thinking_token_budget"], ids[-1])
+        moved = (
+            each._replace(process=each.process.replace("0000000", "c0ffee0", 1))
+            for each in map(records.parse, trace.splitlines())
+        )
+        rig.candidate.append(b"".join(each.line() for each in moved))
+        handler.reply(response | {"debug": list(PLANTED), "worker": {"pid": 556677, "host": "warthog"}})
+
+    ids, rig.candidate.behave = [], answer
+    rig.candidate.log.write_bytes(b"".join(on_a_gpu(demo_startup())))
+    rig.edit("plan.toml", "[constants]", "".join(f"# {text}\n" for text in PLANTED) + "[constants]")
+    assert rig.swap()[0] == 0
+    (rig.folder / "from-dgx-017.md").write_text("\n".join(PLANTED))
+    (rig.folder / "scan.pdf").write_bytes(b"%PDF\0dgx-017")
+    for name in ("from-dgx-017.md", "scan.pdf"):
+        assert markertrace("bundle", "add", "out", name)[0] == 0
+    monkeypatch.setenv("ROUTER_TOKEN", "plum-pudding-42")
+    code, printed = markertrace("bundle", "publish", "out", "--redact", "Bluebell")
+    assert code == 0 and "still spell the text" in printed, printed
+
+    private = [*" ".join(PLANTED.values()).split(), *ids, "walrus", "c0ffee0", "556677", "warthog", "gpu-box-17"]
+    private += [str(rig.folder), "127.0.0.1", *([socket.gethostname()] if not socket.gethostname().isalpha() else [])]
+    assert [word for word in private if word.encode() not in everything_in("out")] == []
+    assert [word for word in private if word.encode() in everything_in("out-public")] == []
+    assert markertrace("bundle", "replay", "out-public")[0] == 0
+    assert list(run_readme_commands("out-public")) == [(0, 0)]
+
+
+def test_the_ledger_ties_each_file_to_its_original(rig):
+    rig.attach()
+    for name in ("one", "two"):
+        assert markertrace("bundle", "publish", "out", "--out", name)[0] == 0
+    assert (rig.folder / "one/SHA256SUMS").read_bytes() == (rig.folder / "two/SHA256SUMS").read_bytes()
+    changes = json.loads((rig.folder / "one/ledger.json").read_bytes())["files"]
+    assert len(changes) == len(json.loads((rig.out / "manifest.json").read_bytes())["files"])
+    for change in changes:
+        public = rig.folder / "one" / change["path"]
+        assert change["original_sha256"] == sha256_of(rig.out / change["path"])
+        assert change["sha256"] == (sha256_of(public) if public.exists() else None)
+        assert bool(change["changes"]) == (change["sha256"] != change["original_sha256"]), change
+    assert (rig.out / "plan.lock").read_bytes() == (rig.folder / "one/plan.lock").read_bytes()
+    assert markertrace("bundle", "publish", "out", "--out", "one")[0] == 2
+
+
+def test_a_copy_that_lost_prompt_token_ids_is_not_published(rig):
+    rig.attach()
+    before = set(rig.folder.iterdir())
+    code, printed = markertrace("bundle", "publish", "out", "--redact", "prompt_token_ids")
+    assert code == 1 and "does not replay" in printed and set(rig.folder.iterdir()) == before
+
+
+def test_a_lost_record_stays_lost_and_a_long_id_keeps_its_trace():
+    response_id = "x" * 200
+    lines = demo_exchange(40, records.request_name(response_id))[1].splitlines(True)
+    relabeller = Relabeller(Labels())
+    relabeller.learn_request(response_id)
+    public = list(map(records.parse, relabeller.log(b"".join(lines[:1] + lines[2:])).encode().splitlines()))
+    assert {each.request for each in public} == {"anon-request-1"}
+    assert [each.piece for each in public] == [records.parse(line).piece for line in lines[:1] + lines[2:]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "</think> under stop-aware/1 at 12:30:45, p=0.13",
+        "POST /v1/chat/completions gave chat.completion.chunk",
+        f"vllm/v1/worker/gpu/sample/sampler.py is sha256:{'ab' * 32} in 0.1.dev21830+g8244d1c44.cu134",
+        "max_tokens = 512, thinking_token_budget = 64, 9567,1085,10652",
+    ],
+)
+def test_evidence_is_not_mistaken_for_an_identifier(text):
+    assert Labels().text(text) == text

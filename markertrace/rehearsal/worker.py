@@ -25,6 +25,7 @@ class Worker(CPUWorker):  # type: ignore[misc]
         interpreter.prepare()
         interpreter.route_top_p_as_on_cuda()
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        torch.ops._C.silu_and_mul = None  # 0.30 looks it up even with custom ops off, and never calls it
         super().__init__(*args, **kwargs)
 
 

@@ -91,12 +91,12 @@ def force_not_due(history: History) -> Iterator[Finding]:
     if not early:
         return
     store, budget = history.stores[min(early)], history.settings.budget
-    span = next((span for span in history.spans if span.first <= store.at < span.until), None)
+    first = next((span.first for span in history.spans if span.first <= store.at < span.until), None)
     shown = "no open span"
     if budget is None:
         shown = "a request with no budget"
-    elif span:
-        shown = f"only {store.at - span.first} tokens of a budget of {budget}"
+    elif first is not None:
+        shown = f"only {store.at - first} tokens of a budget of {budget}"
     yield Finding(
         "force_not_due",
         store.at,

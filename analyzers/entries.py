@@ -55,9 +55,10 @@ def judged(
 
     history = History(trace, choice, [close.at for close in closes], vocabulary.roles(trace.start))
     found = findings.find(history, asked, vocabulary)
+    kept = {rank: {store.at: store for store in view.stores if store.kept} for rank, view in trace.ranks.items()}
     for close, item in zip(closes, entry["closes"], strict=True):
         if close.verdict != UNKNOWN:
-            item |= _evidence(close, history)
+            item |= _evidence(close, history, kept)
     entry["findings"] = [
         {"code": f.code, "index": f.at, "message": f.message, "next_step": f.next_step, "evidence": f.evidence}
         for f in found
@@ -88,13 +89,13 @@ def _close(close: rules.Close, ordinal: int) -> Entry:
     return {"index": close.at, "verdict": close.verdict, "ordinal": ordinal, "origins": close.origins}
 
 
-def _evidence(close: rules.Close, history: History) -> Entry:
+def _evidence(close: rules.Close, history: History, kept: dict[int, dict[int, Store]]) -> Entry:
     """What the model would have done is judged by the first forced token, as the later ones follow from it."""
     index = close.at + close.origins.index(close.verdict)
     evidence: Entry = {}
     if close.verdict == rules.FORCED:
         first, lead_in = index, len(history.markers.forced_end) - 1
-        while first - 1 in history.forced and index - first < lead_in:  # a phrase may come before the close
+        while index - first < lead_in and history.is_forced(first - 1):  # a phrase may come before the close
             first -= 1
         store = history.stores[first]
         evidence = {
@@ -106,17 +107,19 @@ def _evidence(close: rules.Close, history: History) -> Entry:
             "accepted_draft": store.accepted_draft,
         }
     evidence["shaping"] = [*history.settings.shaping, *history.trace.start.header.get("shaping", ())]
-    evidence["ranks"] = [_rank_evidence(rank, view, index) for rank, view in history.trace.ranks.items()]
+    evidence["ranks"] = [_rank_evidence(rank, view, kept[rank], index) for rank, view in history.trace.ranks.items()]
     return evidence
 
 
-def _rank_evidence(rank: int, view: RankTrace, index: int) -> Entry:
-    evidence: Entry = {"rank": rank, "saw": _SAW[view.seen[index]], "stores": len(view.stores), "stores_kept": 0}
-    for store in view.stores:
-        if store.kept:
-            evidence["stores_kept"] += 1
-            if store.at == index:
-                evidence["step"], evidence["row"] = store.step, store.row
+def _rank_evidence(rank: int, view: RankTrace, kept: dict[int, Store], index: int) -> Entry:
+    evidence: Entry = {
+        "rank": rank,
+        "saw": _SAW[view.seen[index]],
+        "stores": len(view.stores),
+        "stores_kept": len(kept),
+    }
+    if store := kept.get(index):
+        evidence["step"], evidence["row"] = store.step, store.row
     return evidence
 
 

@@ -39,7 +39,7 @@ def find(history: History, asked: Asked | None, vocabulary: Vocabulary) -> list[
 
 def repeated_close(history: History) -> Iterator[Finding]:
     for index in history.stray_closes:
-        by_budget = not set(history.forced).isdisjoint(range(index, index + len(history.markers.natural_end)))
+        by_budget = any(map(history.is_forced, range(index, index + len(history.markers.natural_end))))
         earlier = max((close for close in history.closes if close < index), default=None)
         yield Finding(
             "repeated_close",
@@ -63,7 +63,11 @@ def _open_tool_call(history: History, first: int, index: int) -> int | None:
 def forced_in_tool_call(history: History) -> Iterator[Finding]:
     for span in history.spans if history.places("tool_start") else ():
         index = next((at for at in history.due(span) if at in history.stores), None)
-        if index in history.forced and (opened := _open_tool_call(history, span.first, index)) is not None:
+        if (
+            index is not None
+            and history.is_forced(index)
+            and (opened := _open_tool_call(history, span.first, index)) is not None
+        ):
             yield Finding(
                 "forced_in_tool_call",
                 index,

@@ -26,13 +26,16 @@ class History:
         self.settings: Settings = trace.longest.settings
         self.tokens = choice.tokens
         self.stores = {at: store for at, store in sorted(rules.kept_stores(trace).items()) if at < len(self.tokens)}
-        self.forced = [at for at, store in self.stores.items() if store.token == self.tokens[at]]
+        self.forced = [at for at in self.stores if self.is_forced(at)]
         self.ending = rules.ending(self.settings, choice)
         self.closes = closes
         self.spans: list[Span] = []
         self.stray_closes: list[int] = []
         self._present: set[int] | None = None
         self._find_spans()
+
+    def is_forced(self, index: int) -> bool:
+        return index in self.stores and self.stores[index].token == self.tokens[index]
 
     def _find_spans(self) -> None:
         start, end, settings = self.markers.start, self.markers.natural_end, self.settings

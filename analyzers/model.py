@@ -41,6 +41,7 @@ class ServerStart(NamedTuple):
     selftest_device: str | None
     headers: Mapping[int, dict[str, Any]]
     reasons: list[Reason]
+    losses: str = ""  # what the logs show of why a record may be missing, to end a message with
 
     @property
     def header(self) -> Mapping[str, Any]:

@@ -94,7 +94,8 @@ def merged_sight(trace: Trace) -> str:
 def every_rank_is_present(trace: Trace, choice: Choice) -> Reason | None:
     """An absent rank may have seen something else, or may be the only one that saw the store."""
     if missing := [rank for rank in trace.start.ranks if rank not in trace.ranks]:
-        return Reason("missing_rank", f"the logs hold nothing of it from rank {missing[0]}. Pass every rank's log.")
+        message = f"the logs hold nothing of it from rank {missing[0]}. Pass every rank's log."
+        return Reason("missing_rank", message + trace.start.losses)
     if extra := [rank for rank in trace.ranks if rank not in trace.start.ranks]:
         expected = ", ".join(map(str, trace.start.ranks))
         return Reason("unexpected_rank", f"rank {extra[0]} traced it, but the ranks are {expected}. See --ranks.")
@@ -149,7 +150,8 @@ def response_is_a_prefix_of_the_commits(trace: Trace, choice: Choice) -> Reason 
         counts = f"{len(view.tokens)} tokens were committed on rank {rank} and {len(returned)} returned"
         if view.ended:
             return Reason("sequence_mismatch", counts + ". Check that both are from the same run.")
-        return Reason("incomplete_trace", counts + ", and the trace has no end. Save the log again, a moment later.")
+        advice = trace.start.losses or " Save the log again, a moment later."
+        return Reason("incomplete_trace", f"{counts}, and the trace has no end.{advice}")
     return None
 
 

@@ -41,9 +41,8 @@ def _render(head: Mapping[str, Any], shown: list[Entry]) -> str:
     summary = head["summary"]
     total = sum(summary["requests"].values())
     closes = ", ".join(f"{count} {verdict}" for verdict, count in summary["closes"].items())
-    lines = [
-        f"{head['status'].replace('_', ' ')} under {head['rules']}: {total} request{'s' * (total != 1)}; closes: {closes}"
-    ]
+    status = head["status"].replace("_", " ")
+    lines = [f"{status} under {head['rules']}: {total} request{'s' * (total != 1)}; closes: {closes}"]
     lines += [f"  {reason['code']}: {reason['message']}" for reason in head["reasons"]]
     if shown:
         names = [_name(entry, number) for number, entry in enumerate(shown, start=1)]

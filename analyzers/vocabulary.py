@@ -20,7 +20,7 @@ def _roles(*ids: Sequence[int]) -> Roles:
 #: Family -> an id in its open marker -> turn starts, turn ends, tool-call starts, tool-call ends.
 FAMILIES: Mapping[str, Mapping[int, Roles]] = {
     "qwen3": {151667: _roles([151644], [151643, 151645], [151657], [151658])},
-    "deepseek": {128798: _roles([0, 128803, 128804], [1], [128806], [128807])},
+    "deepseek": dict.fromkeys((128798, 128821), _roles([0, 128803, 128804], [1], [128806], [128807])),
     "glm": {
         154841: _roles([154826, 154827, 154828, 154829], [154820, 154827, 154829], [154843], [154844]),
         151350: _roles([151335, 151336, 151337, 151338], [151329, 151336, 151338], [151352], [151353]),

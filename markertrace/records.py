@@ -34,6 +34,8 @@ UNSEEN = "N"  # this rank did not sample the row
 _LETTERS = bytes.maketrans(b"0123456789abcdef", b"abcdefghijklmnop")
 _PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.:/")
 _SUFFIX = len(b" abcdefgh\n")
+#: Always allowed for, so that a repeated header is cut at the same places and its pieces are exact repeats.
+_SEQUENCE_DIGITS = 14
 
 
 class Record(NamedTuple):
@@ -72,7 +74,7 @@ def lines(process: str, sequence: int, kind: str, request: str, serial: int, pie
     done = []
     while True:
         envelope = _envelope(process, sequence, kind, request, serial, piece)
-        room = MAX_LINE - len(envelope) - _SUFFIX
+        room = MAX_LINE - len(envelope) - _SUFFIX - (_SEQUENCE_DIGITS - len(str(sequence)))
         if len(body) <= room:
             done.append(seal(envelope + body))
             return done

@@ -45,21 +45,21 @@ def _start_sampling_rank(worker: Any, settings: Settings, build: dict[str, Any])
     from vllm.distributed import get_tp_group
 
     # The gates come in here, and not at the top, because they are built on the tracer.
-    from markertrace.selftests import gates
+    from markertrace.selftests.gates import Options, Receipt, run
 
     group, runner = get_tp_group(), worker.model_runner
     process = process_identity(group.broadcast_object(os.urandom(4).hex()), group.rank_in_group)
     log = TraceLog(process, settings.open_sink(process))
     markers, shape = markers_of(worker.vllm_config), shape_of(runner)
 
-    def timed_out(receipt: gates.Receipt) -> None:
+    def timed_out(receipt: Receipt) -> None:
         log.announce(receipt.document(), None)
         _say(receipt.failure)
         sys.stdout.flush()
         os._exit(1)  # the worker's own thread is the one that hangs
 
-    options = gates.Options(markers, shape, waive_sampling=settings.waive_sampling_gate)
-    receipt = gates.run(runner.device, build, options, timed_out)
+    options = Options(markers, shape, waive_sampling=settings.waive_sampling_gate)
+    receipt = run(runner.device, build, options, timed_out)
     if receipt.failure:
         log.announce(receipt.document(), None)
         raise Refused(receipt.failure)

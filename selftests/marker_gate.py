@@ -104,7 +104,10 @@ class _Trial:
         for rig in (self._plain, self._traced):
             for scenario in batch:
                 count = sum(len(turn.commits) for turn in scenario.turns)
-                settings = {"thinking_token_budget": scenario.budget, "temperature": scenario.temperature}
+                settings: dict[str, Any] = {
+                    "thinking_token_budget": scenario.budget,
+                    "temperature": scenario.temperature,
+                }
                 rig.add(scenario.name, scenario.prompt, max_tokens=count, **settings)
         for number in range(max(len(scenario.turns) for scenario in batch)):
             self._step({scenario.name: scenario.turns[number] for scenario in batch if number < len(scenario.turns)})

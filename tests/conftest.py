@@ -4,7 +4,14 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from markertrace.selftests import interpreter
+
 ROOT = Path(__file__).resolve().parent.parent
+
+# Triton reads this as kernels are imported, so it cannot wait for a fixture.
+if not Path("/dev/nvidiactl").exists() and os.environ.get("MARKERTRACE_REQUIRE_GPU") != "1":
+    os.environ.update(interpreter.ENVIRONMENT)
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)
@@ -19,6 +26,20 @@ def evidence():
     if not folder.is_dir():
         pytest.skip("the real GPU evidence is not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where vLLM's kernels run in this process: a GPU if there is one, or else the interpreter."""
+    import torch
+
+    if not interpreter.is_active():
+        return torch.device("cuda", 0)
+    import vllm.v1.worker.cpu.shm  # noqa: F401
+
+    interpreter.prepare()
+    interpreter.route_top_p_as_on_cuda()
+    return torch.device("cpu")
 
 
 def pytest_runtest_setup(item):

@@ -158,7 +158,12 @@ def header(story):
         "shaping": [],
         "roles": ROLES,
         "device": {"type": "cuda", "name": "a made-up GPU"},
-        "selftest": {"status": "passed", "device": "cuda", "gates": gates, "sources_sha256": records.sources_digest(sources)},
+        "selftest": {
+            "status": "passed",
+            "device": "cuda",
+            "gates": gates,
+            "sources_sha256": records.sources_digest(sources),
+        },
     }
 
 

@@ -95,8 +95,8 @@ class _Splitter:
             if not header.strip():
                 break
         if re.match(rb"\S+ [45]", status):
-            text = self._rest(b"").decode(errors="replace")
-            message = f"the server refused the request: {status.decode(errors='replace')[:60]}: {' '.join(text.split())[:300]}"
+            said = b" ".join([status, *self._rest(b"")[:400].split()]).decode(errors="replace")
+            message = f"{self._name} is an API error, so the request was refused: {said}"
             yield self._body(number, problem=Reason("request_refused", message))
 
     def _json(self, number: int, line: bytes) -> Body:

@@ -28,7 +28,6 @@ class NativeTraces:
         self._logs = logs
         self._starts = Starts(logs)
         self.starts: list[ServerStart] = list(self._starts.by_engine.values())
-        self._why_lost = logs.why_lost() + self._starts.dropped
 
     def match(self, choice: Choice) -> Trace:
         """Raises Unreadable unless exactly one traced request can be this one."""
@@ -79,7 +78,7 @@ class NativeTraces:
         failed = [reason for start in self.starts for reason in start.reasons if reason.code == "selftest_failed"]
         if failed and not self._logs.requests:
             return Unreadable(*failed[0])
-        return Unreadable("no_matching_trace", message + self._why_lost)
+        return Unreadable("no_matching_trace", message + self._starts.losses)
 
     def _groups(self, name: bytes) -> dict[Key, Ranks]:
         groups: dict[Key, Ranks] = {}
@@ -90,6 +89,7 @@ class NativeTraces:
         return groups
 
     def _trace(self, key: Key, groups: Ranks) -> Trace:
+        start = self._starts.by_engine[key[1]]
         ranks: dict[int, RankTrace] = {}
         reasons: list[Reason] = []
         last: tuple[list[Piece], RankTrace] | None = None
@@ -100,10 +100,10 @@ class NativeTraces:
                 ranks[rank] = last[1]
             except Unreadable as error:
                 code, message = error.reason
-                cause = (self._why_lost or _ROTATION) if code == "missing_record" else ""
+                cause = (start.losses or _ROTATION) if code == "missing_record" else ""
                 reasons.append(Reason(code, f"rank {rank} {message}.{cause}"))
         name = b"%s %s %s" % (key[0], key[1].encode(), key[2])
-        return Trace(name.decode(errors="replace"), self._starts.by_engine[key[1]], ranks, reasons[:4])
+        return Trace(name.decode(errors="replace"), start, ranks, reasons[:4])
 
     @functools.cached_property
     def _beam_searches(self) -> set[bytes]:

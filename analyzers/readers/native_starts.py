@@ -25,7 +25,8 @@ def place_of(process: bytes) -> tuple[str, int]:
 
 def whole_records(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """Drop exact repeats and join continued lines. A last record that breaks off is as if it were never written."""
-    expected, parts, previous = 0, [], None
+    expected, previous = 0, None
+    parts: list[bytes] = []
     for piece in sorted(pieces):
         number, kind, body = piece
         if number != expected:
@@ -53,8 +54,9 @@ class Starts:
         for process, (engine, rank) in self.places.items():
             engines.setdefault(engine, []).append((rank, process))
         self._logs = logs
-        self.dropped = ""
+        self._dropped: dict[str, str] = {}
         self.by_engine = {engine: self._start(engine, sorted(ranks)) for engine, ranks in engines.items()}
+        self.losses = logs.why_lost() + "".join(list(self._dropped.values())[:2])
 
     def _start(self, engine: str, processes: list[tuple[int, bytes]]) -> ServerStart:
         headers: dict[int, dict[str, Any]] = {}
@@ -63,7 +65,7 @@ class Starts:
             try:
                 if rank in headers:
                     raise Unreadable("conflicting_records", f"two processes claim to be rank {rank}")
-                headers[rank] = self._header(rank, self._logs.processes[process])
+                headers[rank] = self._header(engine, rank, self._logs.processes[process])
             except Unreadable as error:
                 reasons.append(error.reason)
             except Malformed as error:
@@ -80,9 +82,10 @@ class Starts:
         reasons += _disagreements(headers)
         markers = Markers(*(first["markers"][name] for name in Markers._fields))
         on_cuda = all(header["selftest"]["device"] == "cuda" for header in headers.values())
-        return ServerStart(NATIVE, engine, ranks, markers, "cuda" if on_cuda else "cpu", headers, reasons)
+        losses = self._logs.why_lost() + self._dropped.get(engine, "")
+        return ServerStart(NATIVE, engine, ranks, markers, "cuda" if on_cuda else "cpu", headers, reasons, losses)
 
-    def _header(self, rank: int, serials: Mapping[bytes, set[Piece]]) -> dict[str, Any]:
+    def _header(self, engine: str, rank: int, serials: Mapping[bytes, set[Piece]]) -> dict[str, Any]:
         found: dict[bytes, list[Any]] = {b"header": [], b"selftest": [], b"dropped": []}
         for pieces in serials.values():
             try:
@@ -96,7 +99,7 @@ class Starts:
             if any(kind.startswith(b"selftest") and body.startswith(b'{"status":"failed"') for _, kind, body in pieces):
                 found[b"selftest"].append({"status": "failed"})  # even if the rest of it is lost
         for counts in found[b"dropped"]:
-            self.dropped = (
+            self._dropped[engine] = (
                 f" Rank {rank}'s tracer dropped {field(counts, 'requests', int)} requests and "
                 f"{field(counts, 'lines', int)} lines, as its output was slow or full."
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,9 +26,8 @@ class Asked(NamedTuple):
 
 def read_requests(listed: Sequence[Source]) -> tuple[list[Asked], list[str]]:
     """The requests, and each file's hash."""
-    import hashlib
-
-    found, hashes = [], []
+    found: list[Asked] = []
+    hashes = []
     for source in listed:
         digest = hashlib.sha256()
         for body in read_bodies(source, digest.update):

@@ -40,7 +40,7 @@ class Source(NamedTuple):
 def expand(paths: Iterable[PathLike]) -> list[Source]:
     """A folder stands for the files under it, in natural order, less the hidden ones."""
     found = []
-    for path in map(os.fspath, paths):
+    for path in [os.fspath(path) for path in paths]:
         try:
             found += [Source(path, None)] if path == STDIN else _listing(path)
         except OSError as error:

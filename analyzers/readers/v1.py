@@ -23,7 +23,8 @@ from markertrace.records import occurrences
 
 DEFAULT_RANKS = (0, 1)
 #: Request, then rank, then kind and step.
-Epoch = dict[int, dict[int, dict[tuple[str, int], V1Line]]]
+Epoch = dict[int, "Ranks"]
+Ranks = dict[int, dict[tuple[str, int], V1Line]]
 
 
 class V1Traces:
@@ -45,7 +46,7 @@ class V1Traces:
         steps = (line.content for line in logs.v1 if isinstance(line.content, V1Step))
         markers = next((_markers(step) for step in steps), None)
         device = "cuda" if receipts and not any(receipts) else None
-        self.starts = [ServerStart(V1, V1, ranks or DEFAULT_RANKS, markers, device, {}, reasons)]
+        self.starts = [ServerStart(V1, V1, ranks or DEFAULT_RANKS, markers, device, {}, reasons, self._why_lost)]
         self._requests = self._in_order(epochs)
         self._matched = 0
 
@@ -81,8 +82,9 @@ class V1Traces:
             )
             self._problems.setdefault(line.request, []).append(Reason("conflicting_records", message))
 
-    def _in_order(self, epochs: list[Epoch]) -> dict[int, tuple[int, dict[int, dict[tuple[str, int], V1Line]]]]:
-        requests, before = {}, 0
+    def _in_order(self, epochs: list[Epoch]) -> dict[int, tuple[int, Ranks]]:
+        requests: dict[int, tuple[int, Ranks]] = {}
+        before = 0
         for epoch in epochs:
             requests |= {before + number: (number, ranks) for number, ranks in sorted(epoch.items())}
             before += max(epoch, default=0)

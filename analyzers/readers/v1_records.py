@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from markertrace.analyzers.model import V1, Reason
@@ -220,4 +221,8 @@ def _boundary(record: Any) -> tuple[tuple[int, ...], tuple[int, int] | None]:
     return tuple(stop_ids), (prompt_length, cap)
 
 
-_READERS = {"request_start": _begin, "step": _step, "request_end": _end}
+_READERS: dict[str, Callable[[Any], Begin | V1Step | End]] = {
+    "request_start": _begin,
+    "step": _step,
+    "request_end": _end,
+}

@@ -1,0 +1,1 @@
+"""Every figure is a ratio of two things measured in one run. docs/performance.md holds the results."""

@@ -1,0 +1,44 @@
+"""A decode step's sampling on vLLM's real sampler, in the four ways that are compared."""
+
+import torch
+
+from benchmarks.fleet import MARKERS, OPEN, ROWS, VOCABULARY
+from markertrace.runtime_patches.tracer.layout import Shape
+from markertrace.runtime_patches.tracer.tracer import Tracer
+from markertrace.selftests.rig import Rig
+from markertrace.selftests.round_trip import rig_log
+
+WAYS = ("untraced", "traced", "synchronising", "processed_logits")
+TOKEN = 20
+
+
+class SynchronisingTracer(Tracer):
+    """The same observations, read back on the worker's thread after the budget and after the commit."""
+
+    def _stage(self, *args, **options):
+        result = super()._stage(*args, **options)
+        self.observer._notes.cpu().tolist()
+        return result
+
+    def commit(self, slots, tokens, counts):
+        self.observer.after_commit(slots, tokens, counts, self._states.total_len.gpu).cpu().tolist()
+
+
+def prepared(way, device, requests, folder, longest=4096):
+    """Returns the rig, and a batch of three drafts for each request."""
+    rig = Rig(device, MARKERS, Shape(requests, ROWS, VOCABULARY, longest))
+    if way in ("traced", "synchronising"):
+        kind = Tracer if way == "traced" else SynchronisingTracer
+        rig.tracer = kind(rig.sampler, MARKERS, rig.shape, rig_log(folder / f"{way}-{requests}", MARKERS, device.type))
+    settings = {"thinking_token_budget": longest, "temperature": 0.6, "top_p": 0.95, "max_tokens": longest}
+    if way == "processed_logits":
+        rig.sampler.logprobs_mode, settings["logprobs"] = way, 1
+    for number in range(requests):
+        rig.add(f"r{number}", [OPEN, TOKEN], **settings)
+    return rig, rig.batch({f"r{number}": [TOKEN] * (ROWS - 1) for number in range(requests)})
+
+
+def logits_for(device, requests, width=VOCABULARY):
+    logits = torch.randn(requests * ROWS, width, device=device, dtype=torch.bfloat16)
+    logits[:, TOKEN] = 30.0
+    return logits

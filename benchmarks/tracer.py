@@ -1,0 +1,109 @@
+"""The tracer's cost on the host, with no GPU: python -m benchmarks.tracer [host] [bytes] [memory]
+
+Kernels are compiled for sm_90 and go through all of Triton's launch path but the driver's call. The logits are
+narrow, as no kernel reads them. The driver's own time for a launch or a copy, and any wait, is not in these figures.
+"""
+
+import itertools
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import absent_gpu
+from benchmarks.figures import machine, show
+from benchmarks.fleet import OUTPUT, Traffic, modelless_tracer
+from benchmarks.steps import WAYS, logits_for, prepared
+
+#: Requests -> the decode step that the tracer's time is set against, in seconds.
+STEP_S = {1: 0.010, 64: 0.015, 256: 0.030}
+
+
+def writer_seconds(folder, requests, steps):
+    """For each step: the worker's admissions, ends and copy, and the writer's thread at its own pace."""
+    tracer, states = modelless_tracer(folder / f"writer-{requests}", requests)
+    traffic, spent, waited = Traffic(tracer, states, requests), 0.0, 0.0
+    for _ in range(steps):
+        before = time.thread_time()
+        traffic.turn_over()
+        spent += time.thread_time() - before
+        slabs = traffic.next_slabs()
+        before = time.thread_time()
+        tracer.ring.push(slabs)
+        if (waited := waited + STEP_S[requests]) >= tracer.writer.period_s:
+            tracer.writer.drain()
+            waited = 0.0
+        spent += time.thread_time() - before
+    assert not tracer.writer.requests_dropped
+    return spent / steps
+
+
+def host(folder):
+    for requests, step_s in STEP_S.items():
+        rigs = {way: prepared(way, torch.device("cpu"), requests, folder) for way in WAYS}
+        rigs["traced"][0].tracer.ring.push = lambda slabs: True  # the copy is timed with the writer, on real slabs
+        times, logits, launches = {way: [] for way in WAYS}, logits_for("cpu", requests, 40), {}
+        for _, (way, (rig, batch)) in itertools.product(range(300), rigs.items()):
+            absent_gpu.launches, before = 0, time.thread_time()
+            rig.sample_and_commit(batch, logits)
+            times[way].append(time.thread_time() - before)
+            launches[way] = absent_gpu.launches
+        own = statistics.median(times["untraced"])
+        added = {
+            way: statistics.median(t - u for t, u in zip(times[way], times["untraced"], strict=True)) for way in WAYS
+        }
+        writer = min(writer_seconds(folder, requests, 3000) for _ in range(3))
+        total = added["traced"] + writer
+        detail = f"{added['traced'] * 1e6:.0f} us in hooks + {writer * 1e6:.0f} us copying and writing"
+        show(f"{requests} requests: host time, of a {step_s * 1e3:.0f} ms step", 100 * total / step_s, 1, "%", detail)
+        show("  extra kernel launches", launches["traced"] - launches["untraced"], 3, "")
+        show(
+            "  traced, over vLLM's own host time to sample and commit",
+            (own + total) / own,
+            detail=f"{own * 1e6:.0f} us",
+        )
+        for way in WAYS[2:]:
+            show(f"  {way}, over the same", (own + added[way]) / own)
+
+
+def run_requests(tracer, states, count, at_each=lambda finished: None):
+    traffic = Traffic(tracer, states, 256)
+    traffic.ends[:] = OUTPUT
+    for step in itertools.count():
+        traffic.turn_over()
+        if traffic.finished >= count:
+            tracer.writer.drain(everything=True)
+            return traffic.finished * OUTPUT + int(traffic.done.sum())
+        tracer.ring.push(traffic.next_slabs())
+        if step % 25 == 0:
+            tracer.writer.drain()
+            at_each(traffic.finished)
+
+
+def trace_bytes(folder):
+    tokens = run_requests(*modelless_tracer(folder / "bytes", 256), 2048)
+    show("bytes a token on each rank", sum(f.stat().st_size for f in (folder / "bytes").iterdir()) / tokens, 12, " B")
+
+
+def memory(folder):
+    sizes = {}
+
+    def note(finished):
+        sizes[finished // 10_000] = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    run_requests(*modelless_tracer(folder / "memory", 256, max_bytes=16 << 20), 100_000, note)
+    grown = f"{(sizes[9] - sizes[0]) / 1e6:+.1f} MB"
+    show("resident memory at 100,000 requests, over that at 10,000", sizes[9] / sizes[0], 1.01, detail=grown)
+
+
+if __name__ == "__main__":
+    parts = {"host": host, "bytes": trace_bytes, "memory": memory}
+    print(machine())
+    absent_gpu.install()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in sys.argv[1:] or parts:
+            parts[name](Path(scratch))

@@ -1,0 +1,98 @@
+"""Wraps a clean log as each tool would."""
+
+import gzip
+import json
+
+TIME = "2026-10-06T00:17:09.669794202Z"
+PROGRESS = "\rLoading weights:  50%|█████     | 1/2" * 3
+
+
+def _pieces(text, size):
+    return [text[at : at + size] for at in range(0, len(text), size)]
+
+
+def prefixed(prefix, suffix=""):
+    return lambda lines: [f"{prefix}{line}{suffix}" for line in lines]
+
+
+def formatter(lines):
+    return [json.dumps({"asctime": "12-25 11:27:39", "message": line}) for line in lines]
+
+
+def docker(lines, size=16384):
+    def entry(text, stream):
+        return json.dumps({"log": text, "stream": stream, "time": TIME}, separators=(",", ":")).replace("<", "\\u003c")
+
+    pieces = (piece for line in lines for piece in _pieces(line + "\n", size))
+    return [text for piece in pieces for text in (entry(piece, "stdout"), entry("a warning\n", "stderr"))]
+
+
+def kubernetes(lines, size=16384):
+    wrapped = []
+    for line in lines:
+        *early, last = _pieces(line, size) or [""]
+        wrapped += [text for piece in early for text in (f"{TIME} stdout P {piece}", f"{TIME} stderr F a warning")]
+        wrapped.append(f"{TIME} stdout F {last}")
+    return wrapped
+
+
+def slurm(lines):
+    """A piece that fills the 1,024 bytes of a message gets a newline and a label of its own."""
+    pieces = (piece for line in lines for piece in _pieces(line + "\n", 1024))
+    return [text for piece in pieces for text in (f" 3: {piece.rstrip(chr(10))}", "12: another task")]
+
+
+def journal_json(lines):
+    return [json.dumps({"_PID": "17", "MESSAGE": list(line.encode()) if "\x1b" in line else line}) for line in lines]
+
+
+coloured = prefixed("\x1b[0;36m(Worker_TP1 pid=17)\x1b[0;0m INFO 12-25 11:27:39 [file.py:5] ", "\x1b[0m")
+
+LINE_CARRIERS = {
+    "vllm": prefixed("(Worker_TP1 pid=17) INFO 12-25 11:27:39 [file.py:5] "),
+    "colours": coloured,
+    "progress bars": prefixed(PROGRESS),
+    "json formatter": formatter,
+    "docker": docker,
+    "docker, cut small": lambda lines: docker(lines, 7),
+    "docker, cut in the sentinel": lambda lines: docker(prefixed("x" * 16381)(lines)),
+    "docker around the json formatter": lambda lines: docker(formatter(coloured(lines)), 500),
+    "kubernetes": kubernetes,
+    "kubernetes, cut": lambda lines: kubernetes(lines, 300),
+    "compose": prefixed("vllm-1  | "),
+    "compose around the json formatter": lambda lines: prefixed("vllm-1  | ")(formatter(lines)),
+    "kubectl": prefixed(f"[pod/vllm-0/server] {TIME} "),
+    "journald": prefixed("Dec 25 11:27:39 host unit[17]: "),
+    "journald json": journal_json,
+    "journald json, as bytes": lambda lines: journal_json(coloured(lines)),
+    "ray": prefixed("\x1b[36m(Actor pid=17)\x1b[0m ", "\x1b[32m [repeated 3x across cluster]\x1b[0m"),
+    "slurm": slurm,
+    "managed": lambda lines: [json.dumps({"ok": True, "data": "\n".join(lines)})],
+    "managed, indented": lambda lines: [json.dumps({"ok": True, "data": "\n".join(coloured(lines))}, indent=2)],
+    "managed around docker": lambda lines: [json.dumps({"ok": True, "data": "\n".join(docker(lines, 300))})],
+    "title and blank lines": lambda lines: ["Worker log, second try", "", *prefixed("", "\n")(lines)],
+    "overlapping copies": lambda lines: [*lines[: len(lines) * 2 // 3], lines[-1][:99], *lines[len(lines) // 3 :]],
+    "twice": lambda lines: lines * 2,
+    "a torn line": lambda lines: [lines[-1][:60] + lines[0], *lines[1:]],
+}
+BYTE_CARRIERS = {
+    "crlf": lambda data: data.replace(b"\n", b"\r\n"),
+    "cr": lambda data: data.replace(b"\n", b"\r"),
+    "utf-8 with a mark": lambda data: data.decode().encode("utf-8-sig"),
+    "utf-16": lambda data: data.decode().replace("\n", "\r\n").encode("utf-16"),
+    "utf-16, big-endian": lambda data: ("\ufeff" + data.decode()).encode("utf-16-be"),
+    "gzip": gzip.compress,
+    "gzip, in two members": lambda data: gzip.compress(data[:999]) + gzip.compress(data[999:]),
+    "no last newline": bytes.rstrip,
+}
+
+
+def carried(name, data):
+    if name in BYTE_CARRIERS:
+        return BYTE_CARRIERS[name](data)
+    if name == "bytes that are not utf-8":
+        return b"\x80\xfe\x00\n" + data.replace(b"\n", b"\ncaf\xe9 ")
+    return "".join(f"{line}\n" for line in LINE_CARRIERS[name](data.decode().splitlines())).encode()
+
+
+CARRIERS = [*LINE_CARRIERS, *BYTE_CARRIERS, "bytes that are not utf-8"]

@@ -1,0 +1,42 @@
+"""Calls the observer as serving does, with Triton set to compile and not launch. Prints the binaries of each kernel."""
+
+import json
+import sys
+from collections import defaultdict
+
+import torch
+import triton
+from triton.runtime.jit import JITFunction
+
+from benchmarks.absent_gpu import Driver
+from markertrace.runtime_patches.tracer.layout import SKIPPED, Markers, Shape
+from markertrace.runtime_patches.tracer.observer import Observer
+
+
+def exercise(rows, ids):
+    observer = Observer(Markers((1,), ids, ids), Shape(8, rows, 154856, 4096), "cpu")
+    lengths = torch.zeros(8, dtype=torch.int32)
+    for offset, vocabulary, width in ((0, 154856, rows), (1, 151936, 1)):
+        observer.begin_step()
+        slots, local_rows = torch.zeros(5, dtype=torch.int64)[offset:], torch.zeros(5, dtype=torch.int32)[offset:]
+        logits = torch.zeros(len(slots), vocabulary)
+        arguments = (logits, vocabulary, slots, lengths, None, 0, lengths, None, local_rows, lengths, lengths)
+        observer.before_store(defaultdict(lambda: lambda *args: None), (rows,), arguments, {})
+        observer.no_launch(SKIPPED + offset, slots, local_rows, lengths)
+        observer.after_commit(slots, torch.zeros(5, width, dtype=torch.int64), local_rows, lengths)
+
+
+if __name__ == "__main__":
+    binaries, launch = defaultdict(set), JITFunction.run
+
+    def compile_only(kernel, *args, **options):
+        compiled = launch(kernel, *args, **options | {"warmup": True})
+        assert compiled.asm["cubin"]
+        binaries[f"sm_{compiled.metadata.target.arch} {kernel.fn.__name__}"].add(compiled.hash)
+
+    JITFunction.run = compile_only
+    for architecture in sys.argv[1:]:
+        triton.runtime.driver.set_active(Driver(int(architecture)))
+        exercise(4, (154842,))
+        exercise(1, (40, 41, 13))
+    print(json.dumps({name: len(found) for name, found in binaries.items()}))

@@ -1,0 +1,77 @@
+import json
+
+import numpy as np
+import pytest
+
+from markertrace.selftests import sampling_gate
+from markertrace.selftests.results import Gate
+
+
+@pytest.fixture
+def rows(device):
+    """Logits, and their mask from vLLM's PyTorch path."""
+    import torch
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    logits = torch.randn(2, 2000, generator=torch.Generator().manual_seed(3))
+    return logits.numpy(), sampling_gate._masked(apply_top_k_top_p_pytorch, logits)
+
+
+def test_vllms_own_pytorch_mask_passes(rows):
+    logits, native = rows
+    assert sampling_gate.ordinary_problem(logits, native, native) == ""
+
+
+def test_a_mask_that_keeps_too_much(rows):
+    logits, native = rows
+    assert "outside upstream-count-v1" in sampling_gate.ordinary_problem(logits, logits, native)
+
+
+def test_a_hole_in_the_mask_however_close_its_count(rows):
+    logits, native = rows
+    masked = native.copy()
+    masked[1, logits[1].argmax()] = -np.inf
+    assert "row 1 lacks part of the float64 reference" in sampling_gate.ordinary_problem(logits, masked, native)
+
+
+def test_a_kept_logit_that_changed(rows):
+    logits, native = rows
+    assert "changed a logit" in sampling_gate.ordinary_problem(logits, np.nextafter(native, -np.inf), native)
+
+
+@pytest.mark.parametrize(
+    ("after", "said"),
+    [([-np.inf, -np.inf], "forced one was masked"), ([0, 1e9], "2 tokens survived"), ([-np.inf, 1], "changed")],
+)
+def test_exactly_the_forced_token_must_survive(after, said):
+    assert said in sampling_gate.forced_problem(np.float32([[0, 1e9]]), np.float32([after]), 1)
+
+
+@pytest.mark.parametrize(("difference", "largest", "passes"), [(3, 10, True), (4, 800, False), (4, 801, True)])
+def test_the_policys_edges(difference, largest, passes):
+    assert sampling_gate.within_policy(difference, largest) is passes
+
+
+def test_the_policy_and_shapes_match_the_real_gpu_receipts(evidence):
+    lines = (evidence / "startup-receipts.log").read_text().splitlines()
+    cases = [json.loads(line.split(" ", 1)[1]) for line in lines if line.startswith("ANVIL_SAMPLING_ORDINARY_CASE")]
+    ours = [
+        (seed, vocabulary, rows) for seed in sampling_gate.SEEDS for vocabulary, _, rows in sampling_gate.CUDA_SHAPES
+    ]
+    assert [(case["seed"], case["vocabulary"], case["rows"]) for case in cases] == ours
+    for case in cases:
+        masks = (
+            np.where(np.arange(case["vocabulary"]) < np.c_[case[key]], 0, -np.inf)
+            for key in ("patched_counts", "native_counts")
+        )
+        figures, theirs = sampling_gate.count_figures(*masks), case["native_count_tolerance"]["patched"]
+        assert figures == (theirs["maximum_count_difference"], theirs["maximum_native_count"])
+        assert sampling_gate.within_policy(*figures) == theirs["passed"]
+
+
+@pytest.mark.slow
+def test_the_cuda_shapes_pass(device):
+    cases = list(sampling_gate.run(Gate("sampling", 0, 0), device, {"patches": []}, sampling_gate.CUDA_SHAPES))
+    print(*((case.name, case.figures, case.problem) for case in cases), sep="\n")
+    assert (len(cases), sum(case.figures.get("rows", 0) for case in cases)) == (16, 272)
+    assert [case.problem for case in cases if case.problem] == []

@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from markertrace.analyzers.readers.starts import server_starts
+from markertrace.errors import Refused
+from markertrace.rehearsal.server import CpuServer
+from tests.conftest import ROOT
+
+
+@pytest.mark.server
+def test_one_ranks_failed_gate_stops_both_with_no_weights_loaded(tiny, tmp_path):
+    flags = ["--worker-cls", "tests.server.faulty_worker.FaultyOnRankOne"]
+    with pytest.raises(Refused, match='sampling gate failed at "forced token 13.*waive'):
+        CpuServer(tiny, tmp_path / "log", ranks=2, flags=flags, env={"PYTHONPATH": str(ROOT)}).start()
+    assert "Loading model" not in (tmp_path / "log").read_text()
+    assert [reason.code for reason in server_starts([tmp_path / "log"])[0].reasons] == ["selftest_failed"]
+
+
+@pytest.mark.server
+def test_synthetic_acceptance_is_refused_before_weights_load(tiny, tmp_path):
+    config = '{"method":"mtp","num_speculative_tokens":1,"rejection_sample_method":"synthetic",'
+    config += '"synthetic_acceptance_rates":[1.0]}'
+    with pytest.raises(Refused, match="Synthetic acceptance"):
+        CpuServer(tiny, tmp_path / "log", flags=["--speculative-config", config]).start()
+    assert "Loading model" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("env", "code", "said"),
+    [
+        ({"VLLM_PLUGINS": "other"}, 1, "Add markertrace"),
+        ({"MARKERTRACE_DETAIL": "all"}, 2, "default or steps"),
+        ({"MARKERTRACE_WAIVE": "marker"}, 2, "Set it to sampling"),
+        ({"MARKERTRACE_DIR": ".", "MARKERTRACE_MAX_BYTES": "lots"}, 2, "500M"),
+    ],
+)
+def test_serve_refuses_what_would_not_trace(env, code, said):
+    command = [sys.executable, "-m", "markertrace", "serve", "model"]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert (result.returncode, said in result.stderr, "Traceback" in result.stderr) == (code, True, False)
+
+
+def test_with_tracing_off_the_plugin_imports_and_hooks_nothing():
+    code = (
+        "import sys, markertrace.runtime_patches.plugin as p; p.register(); print({'vllm', 'torch'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"MARKERTRACE": "0"}) == b"set()\n"

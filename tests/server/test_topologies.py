@@ -1,0 +1,122 @@
+"""Other ways to run vLLM. Each starts a server of its own."""
+
+import dataclasses
+import json
+
+import pytest
+
+from markertrace.analyzers.readers.starts import server_starts
+from markertrace.rehearsal.model import alphabet, path, write_model
+from markertrace.rehearsal.server import CpuServer
+from tests.ray_cluster import run_with_ray
+from tests.server.client import CLOSE, WITNESS, Client, ask_while_preempting, assert_vllm_agrees, seeded_requests
+
+pytestmark = pytest.mark.server
+SHARDED = [*WITNESS, "--enable-batch-sharded-sampling"]
+SHORT = [{"budget": budget, "max_tokens": 10, "logprobs": True, "seed": 1} for budget in (0, 2, 3, 5, None, 1)]
+
+
+def owners(entry):
+    return [rank["rank"] for close in entry["closes"] for rank in close["ranks"] if rank["saw"] == "store"]
+
+
+def test_with_sharded_sampling_only_the_owner_sees_the_store(tiny, tmp_path):
+    """Spawned workers, as CUDA often needs, writing a file each."""
+    env = {"MARKERTRACE_DIR": str(tmp_path / "trace"), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=SHARDED, env=env) as server:
+        client = Client(server, tmp_path / "trace")
+        receipt = assert_vllm_agrees(client, client.ask_all(SHORT * 2))
+    assert {tuple(owners(entry)) for entry in receipt["requests"] if entry["closes"]} == {(0,), (1,)}
+    assert len(list((tmp_path / "trace").iterdir())) == 2
+    assert b"MARKERTRACE/" not in server.log.read_bytes()
+
+
+def test_in_process_with_no_drafts_and_a_forced_phrase(tmp_path):
+    """The forced end is y z </think>, and the natural one </think> alone. After H, this model starts another turn."""
+    chain = alphabet()
+    edges = {pair: logit for pair, logit in chain.edges.items() if pair[0] != "H"} | path(
+        "H", "<|call|>", "<|im_start|>"
+    )
+    model = write_model(tmp_path / "model", dataclasses.replace(chain, edges=edges, specials=("<|call|>",)))
+    markers = json.dumps({"reasoning_start_str": "<think>", "reasoning_end_str": "yz</think>"})
+    flags = ["--reasoning-config", markers, "--distributed-executor-backend", "uni"]
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "MARKERTRACE_WAIVE": "sampling"}
+    with CpuServer(model, tmp_path / "log", flags=flags, env=env) as server:
+        client = Client(server)
+        prefix = client.ask(2, path="/v1/completions", prompt="<think>x", max_tokens=4)
+        receipt = client.receipt(
+            client.ask(1, max_tokens=6), prefix, client.ask(1, max_tokens=3), client.ask(0, max_tokens=16)
+        )
+    whole, after_a_sampled_prefix, cut_by_the_cap, runs_on = receipt["requests"]
+    assert "(Worker" not in server.log.read_text()
+    assert (whole["forced_indices"], whole["closes"][0]["index"], whole["closes"][0]["was_argmax"]) == (
+        [2, 3, 4],
+        4,
+        False,
+    )
+    assert (after_a_sampled_prefix["forced_indices"], prefix.tokens()[2]) == ([1, 2], CLOSE)
+    assert (cut_by_the_cap["forced_indices"], cut_by_the_cap["closes"]) == ([2], [])
+    assert "forced_sequence_broken" not in receipt["summary"]["findings"]
+    assert (runs_on["findings"][0]["code"], runs_on["findings"][0]["index"]) == ("missing_stop_token", 12)
+    assert "The sampling gate was waived." in receipt["notes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "count"), [(WITNESS, 144), (SHARDED, 72)], ids=["replicated", "sharded"])
+def test_over_200_seeded_requests_agree_with_vllms_own_logits(tiny, tmp_path, flags, count):
+    flags = [*flags, "--max-num-batched-tokens", "96", "--block-size", "32"]
+    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        client, requests = Client(server), seeded_requests(count, seed=count)
+        replies = ask_while_preempting(client, requests[:12]) + client.ask_all(requests[12:])
+        summary = assert_vllm_agrees(client, replies)["summary"]
+    print(summary)
+    assert summary["requests"]["reconciled"] >= count
+
+
+@pytest.mark.slow
+def test_with_pipeline_parallelism_the_last_stage_traces(tmp_path):
+    model = write_model(tmp_path / "model", dataclasses.replace(alphabet(), layers=2))
+    with CpuServer(model, tmp_path / "log", flags=[*WITNESS, "--pipeline-parallel-size", "2"]) as server:
+        client = Client(server)
+        (start,) = assert_vllm_agrees(client, client.ask_all(SHORT))["servers"]
+    assert (start["ranks"], start["topology"]["pp"]) == ([0], 2)
+
+
+@pytest.mark.slow
+def test_with_data_parallelism_each_request_belongs_to_its_engine(tiny, tmp_path):
+    with CpuServer(tiny, tmp_path / "log", flags=[*WITNESS, "--data-parallel-size", "2"]) as server:
+        client = Client(server)
+        pinned = [request | {"headers": {"X-data-parallel-rank": str(n % 2)}} for n, request in enumerate(SHORT)]
+        receipt = assert_vllm_agrees(client, client.ask_all(pinned))
+    assert len({entry["engine"] for entry in receipt["requests"]}) == 2
+
+
+def serve_on_ray(model, log):
+    with CpuServer(model, log, 2, 3, flags=[*WITNESS, "--distributed-executor-backend", "ray"]) as server:
+        client = Client(server)
+        assert_vllm_agrees(client, client.ask_all(SHORT))
+
+
+@pytest.mark.slow
+def test_the_ray_executor(tiny, tmp_path):
+    run_with_ray(f"{__name__}:serve_on_ray", tiny, tmp_path / "log", RAY_OVERRIDE_RESOURCES='{"GPU": 2}')
+    assert "(RayWorker" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_with_a_close_of_three_tokens(tmp_path):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with CpuServer(
+        model, tmp_path / "log", flags=["--reasoning-parser", "", "--kv-cache-memory-bytes", "300000000"]
+    ) as server:
+        client = Client(server)
+        prompt = {"path": "/v1/completions", "prompt": "What is 2 + 2?\n<think> Two and", "max_tokens": 8}
+        receipt = client.receipt(client.ask(4, **prompt), client.ask(**prompt))
+    forced, free = receipt["requests"]
+    assert len(server_starts([server.log])[0].markers.natural_end) == 3
+    assert (receipt["status"], forced["closes"][0]["origins"], forced["forced_indices"]) == (
+        "reconciled",
+        ["forced"] * 3,
+        [2, 3, 4],
+    )
+    assert free["forced_indices"] == []

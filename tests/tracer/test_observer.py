@@ -1,0 +1,190 @@
+"""The tracer on vLLM's real kernels."""
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from markertrace.runtime_patches.tracer.layout import Markers
+from markertrace.runtime_patches.tracer.observer import scratch_stride
+from tests.tracer.rigs import CLOSE, OPEN, R, Traced
+
+
+@pytest.fixture
+def traced(device, tmp_path):
+    return Traced(device, tmp_path)
+
+
+def test_a_store_onto_a_logit_that_is_huge_already_is_seen_and_a_huge_logit_alone_is_not(traced):
+    for name, budget in (("due", 1), ("not due", 50)):
+        traced.add(name, budget, logit_bias={CLOSE: 1e9})
+    traced.step("due", "not due")
+    assert {name: entry["closes"][0]["verdict"] for name, entry in traced.entries().items()} == {
+        "due": "forced",
+        "not due": "sampled",
+    }
+
+
+def test_the_logit_and_probability_are_those_just_before_the_store(device, tmp_path):
+    traced = Traced(device, tmp_path, vocabulary=9001)
+    logits = torch.randn(4, 9001, generator=torch.Generator().manual_seed(1)) * 3
+    logits[:, 100:5000] = logits[3, CLOSE] = float("-inf")
+    traced.add("a", 1)
+    traced.step("a", drafts=3, logits=logits)
+    stores = traced.entries()["a"]["output"]["ranks"][0]["stores"]
+    assert [store["probability"] for store in stores] == pytest.approx(logits.softmax(1)[:, CLOSE].tolist(), rel=1e-4)
+    assert [store["logit"] for store in stores] == [*(pytest.approx(x) for x in logits[:3, CLOSE].tolist()), "-inf"]
+    assert [store["top_token"] for store in stores] == logits.argmax(1).tolist()
+
+
+def test_rows_are_numbered_within_their_verification_chunk(traced, monkeypatch):
+    monkeypatch.setattr("vllm.v1.worker.gpu.spec_decode.rejection_sampler.MAX_CHUNK_BYTES", 4 * 256 * 4)
+    for name, budget in (("a", 3), ("none", None), ("b", 1)):
+        traced.add(name, budget)
+    traced.step("a", "none", "b", drafts=3)
+    assert {name: entry["output"]["seen"] for name, entry in traced.entries().items()} == {
+        "a": "LLF",
+        "none": "SSSS",
+        "b": "F",
+    }
+
+
+def test_a_stage_that_is_bypassed_despite_a_budget_is_unknown_and_named(traced):
+    traced.add("a", 1)
+    traced.rig.sampler.needs_logits_processing[:] = False
+    traced.step("a")
+    entry = traced.entries()["a"]
+    assert entry["reasons"][0]["code"] == "unobserved_row"
+    assert (entry["findings"][0]["code"], entry["findings"][0]["evidence"]["stage"]) == (
+        "budget_not_applied",
+        "bypassed",
+    )
+
+
+def test_a_note_from_an_earlier_step_is_no_evidence(traced):
+    traced.add("a", 2)
+    traced.step("a", drafts=3)
+    del traced.rig.sampler.apply_sampling_params  # as if another rank owned the next step
+    traced.step("a", drafts=3)
+    assert traced.entries()["a"]["output"]["seen"] == "LFNNNN"
+
+
+def test_a_stale_cache_makes_a_store_that_was_not_due(traced):
+    traced.add("a", 2, prompt=[R, R, R, R])
+    traced.step("a")
+    traced.rig.sampler.thinking_budget_state.cached_last_start.fill_(0)
+    traced.step("a")
+    finding = next(f for f in traced.entries()["a"]["findings"] if f["code"] == "force_not_due")
+    assert finding["evidence"]["state"] == {"budget": 2, "last_open": 0, "last_close": -1}
+
+
+def test_vllm_cuts_a_forced_end_short_at_its_natural_close(device, tmp_path):
+    traced = Traced(device, tmp_path, Markers((OPEN,), (CLOSE, 40, 41), (CLOSE,)))
+    traced.add("a", 1)
+    traced.step("a")
+    traced.step("a")
+    assert [(f["code"], f["index"]) for f in traced.entries()["a"]["findings"]][-1] == ("forced_sequence_broken", 1)
+
+
+def test_a_resumption_voids_what_the_scheduler_dropped(traced):
+    traced.add("a", 3)
+    traced.step("a", drafts=3)
+    traced.outputs["a"] = [R]
+    traced.rig.add("a", [OPEN, R], [R], thinking_token_budget=3, temperature=0.0)
+    traced.step("a")
+    entry = traced.entries()["a"]
+    assert (entry["status"], entry["output"]["token_ids"], entry["forced_indices"]) == ("reconciled", [R, R], [])
+
+
+def test_a_prompt_that_grows_is_given_up(traced):
+    traced.add("a", 3)
+    traced.step("a")
+    traced.rig.add("a", [OPEN, R, R, R])
+    assert traced.reasons() == {"a": ["tracer_gave_up"]}
+
+
+def test_a_length_that_moves_unobserved_is_given_up(traced):
+    traced.add("a", 9)
+    traced.rig.tracer = None
+    traced.step("a")
+    traced.rig.tracer = traced.tracer
+    traced.step("a")
+    assert traced.reasons() == {"a": ["tracer_gave_up"]}
+
+
+@pytest.mark.parametrize(("part", "budget"), [("before_store", 1), ("no_launch", None), ("after_commit", 1)])
+def test_a_fault_never_reaches_vllm_and_touches_only_that_step(traced, monkeypatch, part, budget):
+    traced.add("hit", budget)
+    traced.add("spared", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(traced.tracer.observer, part, lambda *args: 1 / 0)
+        traced.step("hit")
+    traced.step("spared")
+    assert traced.outputs["hit"] == [CLOSE if budget else R]
+    assert traced.reasons() == {"hit": ["tracer_gave_up"], "spared": []}
+
+
+@pytest.mark.parametrize("ids", [[0], [13], [154842], [0, 2, 4, 6], [40, 41, 13, 1 << 17]])
+@pytest.mark.parametrize("vocabulary", [154856, 151936])
+def test_no_two_stores_can_share_a_cell_of_the_scratch(ids, vocabulary):
+    stride = scratch_stride(ids, vocabulary)
+    assert len({row * stride + token for row in range(2000) for token in ids}) == 2000 * len(ids)
+    assert (stride % 16 == 0) == (vocabulary % 16 == 0)
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        blocking_copy = function.__name__ == "copy_" and not (kwargs or {}).get("non_blocking")
+        self.names.append("blocking copy" if blocking_copy else function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("budget", "drafts", "launches"), [(1, 3, 3), (1, 0, 3), (None, 3, 2)])
+def test_a_step_costs_three_launches_and_one_copy_and_never_waits(traced, monkeypatch, budget, drafts, launches):
+    """Counts all that tracing adds on the worker's thread. Whatever is not in the list below could wait."""
+    from collections import Counter
+
+    from triton.runtime.jit import KernelInterface
+
+    def count(tracer):
+        traced.rig.tracer = tracer
+        batch, logits, calls = traced.rig.batch({"a": [R] * drafts}), traced.logits(drafts + 1), Calls()
+        with monkeypatch.context() as patch, calls:
+            patch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *a, **k: calls.names.append("launch"))
+            for module in (torch.cuda, torch.accelerator):
+                patch.setattr(module, "synchronize", lambda *a: calls.names.append("synchronize"))
+            traced.rig.sample_and_commit(batch, logits)
+        return Counter(calls.names)
+
+    traced.add("a", budget)
+    with_tracer = count(traced.tracer)
+    del traced.rig.sampler.apply_sampling_params
+    added = with_tracer - count(None)
+    assert (added.pop("launch"), added.pop("copy_")) == (launches, 1)
+    assert set(added) <= {"__get__", "__getitem__", "stride"}  # shapes and views
+
+
+@pytest.mark.gpu
+def test_on_cuda_a_traced_step_passes_the_sync_debug_mode(traced):
+    traced.add("a", 2)
+    traced.step("a", drafts=3)  # compiles
+    batch, logits = traced.rig.batch({"a": [R] * 3}), traced.logits(4)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        traced.rig.sample_and_commit(batch, logits)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert traced.reasons() == {"a": []}  # a wait inside the tracer would have raised, and been logged as a fault
+
+
+def test_tracing_draws_from_no_global_generator(traced):
+    before = np.random.get_state()[1].tolist(), np.random.get_state()[2], torch.get_rng_state().tolist()
+    traced.add("a", 1, temperature=0.6)
+    traced.step("a", drafts=3)
+    assert traced.reasons() == {"a": []}
+    assert (np.random.get_state()[1].tolist(), np.random.get_state()[2], torch.get_rng_state().tolist()) == before

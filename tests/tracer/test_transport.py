@@ -1,0 +1,142 @@
+"""The ring, the writer and the sinks, under a slow, full or capped disk."""
+
+import errno
+import os
+import threading
+
+import pytest
+import torch
+
+from markertrace import records
+from markertrace.analyzers.readers.carriers import trace_lines
+from markertrace.analyzers.readers.starts import server_starts
+from markertrace.runtime_patches.tracer import ring, writer
+from markertrace.runtime_patches.tracer.layout import FIELDS, NOT_ARRIVED, Shape
+from markertrace.runtime_patches.tracer.requests import Request
+from markertrace.selftests.round_trip import rig_log
+from tests.tracer.rigs import MARKERS, Traced
+
+
+def slabs(*values):
+    return torch.tensor(values, dtype=torch.int32)[:, None, None].expand(-1, FIELDS, 1)
+
+
+def test_a_slab_is_read_only_when_every_word_of_it_has_landed():
+    transport = ring.Ring(Shape(4, 1, 16, 16), pinned=False)
+    transport.push(slabs(1, 2, 3))
+    transport._array[1, 5] = NOT_ARRIVED
+    assert transport.pop()[:, 0, 0].tolist() == [1]
+    transport._array[1, 5] = 2
+    assert transport.pop()[:, 0, 0].tolist() == [2, 3]
+
+
+def test_requests_are_whole_across_the_rings_end(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(ring, "STEPS_OF_SLACK", 1)
+    traced = Traced(device, tmp_path)
+    for budget, name in enumerate("abc", start=6):
+        traced.add(name, budget)
+    for _ in range(12):
+        traced.step("a", "b", "c")
+        traced.tracer.writer.drain()
+    assert traced.tracer.ring.head > 2 * traced.tracer.ring.capacity
+    assert [entry["forced_indices"] for entry in traced.entries().values()] == [[5], [6], [7]]
+
+
+def test_a_stalled_disk_never_stalls_a_step_and_costs_only_the_requests_it_drops(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(ring, "STEPS_OF_SLACK", 1)
+    traced = Traced(device, tmp_path)
+    stalled, freed, write = threading.Event(), threading.Event(), traced.log._sink.write
+    monkeypatch.setattr(traced.log._sink, "write", lambda lines: (stalled.set(), freed.wait(), write(lines))[2])
+    traced.add("before", 1)
+    traced.step("before")
+    traced.tracer.writer.start()
+    stalled.wait()
+    traced.add("during", 1)
+    for _ in range(17):
+        traced.step("during")
+    freed.set()
+    traced.tracer.writer.stop(60)
+    traced.add("after", 1)
+    traced.step("after")
+    assert traced.reasons() == {"before": [], "during": ["tracer_gave_up"], "after": []}
+    assert [r.body for r in map(records.parse, trace_lines(tmp_path / "trace")) if r.kind == "dropped"] == [
+        b'{"requests":1,"lines":0}'
+    ]
+
+
+def test_the_queue_of_new_requests_is_bounded(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "QUEUE_LIMIT", 1)
+    traced = Traced(device, tmp_path)
+    traced.add("queued", 1)
+    traced.add("refused", 1)
+    traced.step("queued", "refused")
+    entries = traced.entries()
+    assert entries["queued"]["status"] == "reconciled"
+    assert "dropped 1 requests" in entries["refused"]["reasons"][0]["message"]
+
+
+def test_a_full_disk_costs_only_the_requests_whose_lines_it_drops(device, tmp_path, monkeypatch):
+    traced, write, room = Traced(device, tmp_path), os.write, [40]
+
+    def nearly_full(descriptor, data):
+        if not room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, data[: room.pop()])
+
+    for name in ("before", "torn", "dropped", "after"):
+        with monkeypatch.context() as patch:
+            if name in ("torn", "dropped"):
+                patch.setattr(os, "write", nearly_full)
+            traced.add(name, 1)
+            traced.step(name)
+            traced.rig.remove(name)
+            traced.tracer.writer.drain()
+    entries = traced.entries()
+    assert [entry["status"] for entry in entries.values()] == ["reconciled", "unknown", "unknown", "reconciled"]
+    assert "lines, as its output was slow or full" in entries["dropped"]["reasons"][0]["message"]
+
+
+def test_under_a_cap_the_oldest_files_go_and_each_that_stays_has_its_header(tmp_path):
+    log = rig_log(tmp_path, MARKERS, "cpu", max_bytes=1 << 20)
+    for serial in range(4000):
+        log.write_json(Request("id", serial, 0, name="id"), "commit", {"tokens": list(range(200))})
+        log.flush()
+    files = sorted(tmp_path.iterdir())
+    assert 3 << 18 <= sum(file.stat().st_size for file in files) <= 1 << 20
+    assert all(server_starts([file])[0].reasons == [] for file in files)
+
+
+def test_a_file_that_an_operator_deletes_is_begun_again(tmp_path):
+    log = rig_log(tmp_path, MARKERS, "cpu")
+    next(tmp_path.iterdir()).unlink()
+    for serial in range(2):
+        log.write_json(Request("id", serial, 0, name="id"), "end", {})
+        log.flush()
+    assert server_starts([tmp_path])[0].reasons == []
+
+
+def test_a_long_request_is_written_before_it_ends(device, tmp_path):
+    traced = Traced(device, tmp_path)
+    traced.add("a", None)
+    for _ in range(26):
+        traced.step("a", drafts=3)
+    traced.tracer.writer.drain()
+    assert [r.kind for r in map(records.parse, trace_lines(tmp_path / "trace")) if r.request == "a"] == [
+        "request",
+        "commit",
+    ]
+
+
+@pytest.mark.parametrize("size", [0, 700, 801, 802, 803, 5000])
+def test_any_record_fits_in_short_lines_and_comes_back_whole(size):
+    body = b"x y " * (size // 4) + b"z" * (size % 4)
+    lines = records.lines("0123abcd.0.aaaaaa", 10**9, "header", records.request_name("n" * 96), 7, 99, body)
+    assert max(map(len, lines)) < 900
+    assert b"".join(records.parse(line).body for line in lines) == body
+
+
+def test_a_repeated_header_is_cut_at_the_same_places():
+    early, late = (
+        records.lines("0123abcd.0.aaaaaa", sequence, "header", "-", 0, 0, b"x" * 2000) for sequence in (6, 10**9)
+    )
+    assert [records.parse(line).body for line in early] == [records.parse(line).body for line in late]

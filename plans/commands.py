@@ -18,7 +18,7 @@ from markertrace.plans.events import Ran, Started
 KEPT_OUTPUT = 16 << 10
 #: For a command that is under way at Ctrl-C. One that is cut short may act later, against the restoration.
 GRACE_S = 30
-_POLL_S = 0.02
+_POLL_S, _DYING_S = 0.02, 10
 
 
 async def run_command(
@@ -92,9 +92,10 @@ async def end_orphan(orphan: Started, grace_s: float) -> None:
     """For a process that a killed run left behind."""
     deadline = time.monotonic() + grace_s
     while orphan.ticks and ticks_of(orphan.pid) == orphan.ticks:
+        if time.monotonic() >= deadline + _DYING_S:
+            return
         if time.monotonic() >= deadline:
             _signal_group(orphan.pid, signal.SIGKILL)
-            return
         await asyncio.sleep(0.1)
 
 

@@ -17,7 +17,10 @@ from markertrace.errors import MarkertraceError
 from markertrace.plans import tomlfiles
 from markertrace.text import shorten
 
-Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,47}\Z")]
+Name = Annotated[
+    str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,47}\Z", extra={"form": "up to 48 of a-z, A-Z, 0-9, - and _"})
+]
+Image = Annotated[str, Meta(pattern=r"\A(\S+@)?sha256:[0-9a-f]{64}\Z", extra={"form": "a sha256: digest, not a tag"})]
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86400)]
@@ -70,7 +73,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
 class Candidate(Struct, frozen=True):
     """What the plan fixes about the server. What it leaves out is recorded, and not checked."""
 
-    image: Annotated[str, Meta(pattern=r"\A(\S+@)?sha256:[0-9a-f]{64}\Z")] | None = None
+    image: Image | None = None
     patches: list[str] = []
     revision: Text | None = None
     tp: Count | None = None

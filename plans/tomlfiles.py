@@ -41,7 +41,7 @@ def parse(content: bytes, kind: type[T], source: object, advice: Mapping[str, st
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise MarkertraceError(f"{source} is not valid TOML: {error}.") from None
     except (msgspec.ValidationError, ValueError) as error:
-        problem, _, key = str(error).partition(" - at `$.")
+        problem, _, key = str(error).replace(" | null", "").partition(" - at `$.")
         problem = re.sub(r"^Object missing required field `(\w+)`", r"`\1` is missing. Add it", problem)
         raise MarkertraceError(
             f"{source}: {key.rstrip('`') + ': ' if key else ''}{problem}{'' if problem[-1:] in '.?' else '.'}"
@@ -63,6 +63,10 @@ def _check_names(value: object, kind: inspect.Type, key: str, advice: Mapping[st
             _check_names(item, kind.item_type, f"{key}[{index}]", advice)
     elif isinstance(kind, inspect.LiteralType) and value not in kind.values:
         raise ValueError(f"{key} cannot be {shorten(repr(value))}. {nearest(str(value), map(str, kind.values))}")
+    elif isinstance(kind, inspect.Metadata):
+        pattern = getattr(kind.type, "pattern", None)
+        if pattern and isinstance(value, str) and not re.search(pattern, value):
+            raise ValueError(f"{key} cannot be {shorten(repr(value))}. Give {(kind.extra or {})['form']}")
     elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
         fields = {field.encode_name: field.type for field in kind.fields}
         for name, item in value.items():

@@ -1,4 +1,7 @@
-"""The analyzer against plain tools on the same files: python -m benchmarks.analyzer [fleet] [scaling] [skipping] [replay]"""
+"""The analyzer against plain tools on the same files.
+
+python -m benchmarks.analyzer [fleet] [scaling] [skipping] [replay]
+"""
 
 import json
 import os
@@ -126,7 +129,8 @@ def write_v1(folder, count):
     return ["--logs", folder / "worker.log", "--response", folder / "responses.jsonl"]
 
 
-def fleet(folder, count=int(os.environ.get("REQUESTS", 100_000))):
+def fleet(folder):
+    count = int(os.environ.get("REQUESTS", 100_000))
     files = write_fleet(folder / "fleet", count)
     plain = seconds([sys.executable, "-c", HASH_AND_PARSE, *(path for path in files if isinstance(path, Path))])
     ours = seconds([*ANALYZE, *files, "--output", folder / "receipt.json"])

@@ -1,6 +1,6 @@
 """The figures that need CUDA: python -m benchmarks.gpu
 
-With --rehearse it runs the same code, briefly, in Triton's interpreter. That checks the benchmark and measures nothing.
+With TRITON_INTERPRET=1 it runs the same code, briefly, on a CPU. That checks the benchmark and measures nothing.
 """
 
 import itertools
@@ -13,18 +13,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from markertrace.selftests import interpreter
-
-REHEARSAL = "--rehearse" in sys.argv
-if REHEARSAL:
-    os.environ.update(interpreter.ENVIRONMENT)
-
 import torch
 
 from benchmarks import steps
 from benchmarks.figures import show
 from benchmarks.fleet import CLOSE, OPEN, ROWS
 from markertrace.analyzers.analysis import analyze
+from markertrace.selftests import interpreter
+
+REHEARSAL = interpreter.is_active()
 
 
 def wait(device):
@@ -88,13 +85,14 @@ def soak(device, folder, waves, requests, burst):
 
 def main():
     if REHEARSAL:
+        os.environ.update(interpreter.ENVIRONMENT)
         import vllm.v1.worker.cpu.shm  # noqa: F401
 
         interpreter.prepare()
         interpreter.route_top_p_as_on_cuda()
         print("A rehearsal in the interpreter. These are not CUDA figures, and mean nothing.")
     elif not torch.cuda.is_available():
-        sys.exit("There is no CUDA device. Run this on a GPU, or check the benchmark itself with --rehearse.")
+        sys.exit("There is no CUDA device. Run this on a GPU, or check the benchmark itself with TRITON_INTERPRET=1.")
     else:
         print(torch.cuda.get_device_name(0), "torch", torch.__version__)
     device = torch.device("cpu" if REHEARSAL else "cuda:0")

@@ -52,7 +52,8 @@ def test_the_released_0_32_0_fails_for_its_split_top_p_fault(tmp_path):
 
 def test_a_hang_is_ended_and_its_case_named(tmp_path):
     hang = (
-        "import sys, threading; from markertrace.selftests import command, gates, rig; gates.MARKER_LIMITS = (8, 1 << 30);"
+        "import sys, threading; from markertrace.selftests import command, gates, rig;"
+        "gates.MARKER_LIMITS = (8, 1 << 30);"
         "rig.Rig.step = lambda *args: threading.Event().wait(); sys.exit(command.main())"
     )
     flags = "--device", "cpu", "--vllm-source", unpacked("0.35.0")

@@ -13,7 +13,7 @@ from tests.conftest import ROOT
 @pytest.mark.server
 def test_one_ranks_failed_gate_stops_both_with_no_weights_loaded(tiny, tmp_path):
     flags = ["--worker-cls", "tests.server.faulty_worker.FaultyOnRankOne"]
-    with pytest.raises(Refused, match='sampling gate failed at "forced token 13.*waive'):
+    with pytest.raises(Refused, match=r'sampling gate failed at "forced token 13.*waive'):
         CpuServer(tiny, tmp_path / "log", ranks=2, flags=flags, env={"PYTHONPATH": str(ROOT)}).start()
     assert "Loading model" not in (tmp_path / "log").read_text()
     assert [reason.code for reason in server_starts([tmp_path / "log"])[0].reasons] == ["selftest_failed"]

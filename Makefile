@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# uv, because it is much quicker than pip on vLLM's dependencies. Bytecode, because vLLM starts several processes.
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --quiet
+export VLLM_NO_USAGE_STATS := 1
+
+.PHONY: demo test test-slow lint bench fuzz install
+
+demo: .venv/.has-vllm
+	$(BIN)/markertrace demo
+
+test: install
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# The 216 seeded requests, a pretrained model, more topologies, the older releases, and installs from a wheel.
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m benchmarks.tracer
+	$(BIN)/python -m benchmarks.analyzer
+
+fuzz: install
+	$(INSTALL) atheris
+	$(BIN)/python -m tests.fuzz -max_total_time=$(or $(SECONDS_TO_FUZZ),120)
+
+install: .venv/.has-dev
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "markertrace needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.has-vllm: pyproject.toml | $(BIN)/uv
+	@echo "Installing vLLM and torch into .venv. The first time, this downloads several GB."
+	$(INSTALL) --editable '.[vllm]'
+	@touch $@
+
+.venv/.has-dev: .venv/.has-vllm
+	$(INSTALL) --editable '.[vllm,cuda13,dev]'
+	@touch $@

@@ -1,0 +1,71 @@
+"""The project as others install it, used from outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT
+
+UV = Path(sys.executable).with_name("uv")
+PACKAGES = ("markertrace", "analyzers", "plans", "runtime_patches", "selftests")
+GOLDEN = ROOT / "tests" / "golden" / "tp2"
+
+
+def project_files():
+    listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True).splitlines()
+    return [name for name in listed if os.path.lexists(ROOT / name)]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from a copy, so that nothing left by an earlier build can fill a gap."""
+    source = tmp_path_factory.mktemp("source")
+    for name in project_files():
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name, follow_symlinks=False)
+    subprocess.run([UV, "build", "--quiet", "--wheel", "--python", sys.executable, source], check=True)
+    return next((source / "dist").glob("*.whl"))
+
+
+def installed(folder, requirement):
+    subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, folder / "venv"], check=True)
+    subprocess.run(
+        [UV, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder / "venv", requirement], check=True
+    )
+    return lambda *words: subprocess.run(
+        [folder / "venv/bin/markertrace", *words], cwd=folder, capture_output=True, text=True
+    )
+
+
+def test_the_wheel_holds_every_source_file_and_no_generic_name(wheel):
+    held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    own = [name for name in project_files() if name.split("/")[0] in PACKAGES and not (ROOT / name).is_symlink()]
+    assert held == {name if name.startswith("markertrace/") else f"markertrace/{name}" for name in own}
+
+
+def test_a_plain_install_analyzes_and_says_what_the_demo_lacks(wheel, tmp_path):
+    markertrace = installed(tmp_path, wheel)
+    result = markertrace("analyze", "--logs", GOLDEN / "worker.log", "--response", GOLDEN / "responses", "--json")
+    assert json.loads(result.stdout)["status"] == "reconciled"
+    assert markertrace("--help").returncode == 0
+    demo = markertrace("demo")
+    assert (demo.returncode, "vLLM is not installed" in demo.stderr) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.server
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_install_with_vllm_runs_the_demo_and_the_analyzer(wheel, tmp_path, origin):
+    markertrace = installed(
+        tmp_path, f"markertrace[vllm] @ {wheel.as_uri() if origin == 'wheel' else 'git+' + ROOT.as_uri()}"
+    )
+    demo = markertrace("demo", "--out", "demo")
+    assert demo.returncode == 0, demo.stdout + demo.stderr
+    assert "2 forced, 1 sampled, 0 unknown" in demo.stdout
+    assert markertrace("analyze", "--logs", GOLDEN / "worker.log", "--response", GOLDEN / "responses").returncode == 0

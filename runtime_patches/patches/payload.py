@@ -14,7 +14,8 @@ from markertrace.runtime_patches.patches.trees import sha256
 from markertrace.runtime_patches.releases import SUPPORTED
 
 _PACKAGES = ("analyzers", "runtime_patches", "selftests")
-_LEFT_OUT = ("markertrace/__main__.py", "markertrace/runtime_patches/image/")
+# These need the command line's libraries.
+_LEFT_OUT = ("markertrace/__main__.py", "markertrace/analyzers/report/", "markertrace/runtime_patches/image/")
 _KINDS = (".py", ".json", ".toml", ".diff", ".cu", ".html", ".css", ".jinja")
 
 DIST_INFO = f"markertrace-{markertrace.__version__}.dist-info"

@@ -190,3 +190,12 @@ def test_the_payload_imports_no_part_of_markertrace_that_it_leaves_out():
         for module in re.findall(rb"^\s*(?:from|import) (markertrace[\w.]*)", content, re.MULTILINE):
             stem = module.decode().replace(".", "/")
             assert {f"{stem}.py", f"{stem}/__init__.py"} & set(files), f"{path} imports {module}"
+
+
+def test_the_payload_s_analyzer_is_the_checkout_s(site, tmp_path):
+    apply(site, "marker-trace")
+    (tmp_path / "empty").touch()
+    flags = ["--logs", tmp_path / "empty", "--response", tmp_path / "empty", "--json"]
+    command = [sys.executable, "-SB", "-m", "markertrace.analyzers.analyze", *flags]
+    inside = json.loads(subprocess.run(command, cwd=site, capture_output=True).stdout)
+    assert inside["analyzer_sha256"] == json.loads(markertrace("analyze", *flags, exit=1))["analyzer_sha256"]

@@ -6,6 +6,9 @@ from typing import Literal
 
 import msgspec
 
+from markertrace.analyzers.model import V1
+from markertrace.plans.checks.results import Qualification
+
 Status = Literal["passed", "failed", "unverified", "waived"]
 
 
@@ -63,6 +66,10 @@ class Seen(_Event):
     overlay: bool | None = None
     detail: str | None = None
 
+    @property
+    def traces_steps(self) -> bool:
+        return self.detail == "steps" or self.format == V1
+
 
 class Sending(_Event):
     """On disk before the first byte goes out. It counts against the limit whatever happens next."""
@@ -87,6 +94,12 @@ class Replied(_Event):
 class Judged(_Event):
     name: str
     right_answer: bool | None
+
+
+class Examined(_Event):
+    """What a plan's suites found, as far as they got."""
+
+    qualification: Qualification
 
 
 class Skipped(_Event):
@@ -126,5 +139,18 @@ class Incumbent(_Event):
 
 
 Event = (
-    Begun | Phase | Started | Ran | Check | Seen | Sending | Replied | Judged | Skipped | Noted | Stopped | Incumbent
+    Begun
+    | Phase
+    | Started
+    | Ran
+    | Check
+    | Seen
+    | Sending
+    | Replied
+    | Judged
+    | Examined
+    | Skipped
+    | Noted
+    | Stopped
+    | Incumbent
 )

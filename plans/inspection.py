@@ -25,6 +25,8 @@ from markertrace.runtime_patches.patches.manifests import SourcePatch
 
 #: The gauges trail the engine by a step or two.
 SETTLE_S = 2.0
+#: As in a Hugging Face cache path, a command line, or `docker inspect`'s list of arguments.
+_REVISION = re.compile(r"""(?:/snapshots/|(?<![\w-])--revision[="',\s]+)(\w[\w.-]*)""")
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Inspector:
     attestation: Attestation | None = None
     #: On the CPU server, which has no CUDA, no image and no model revision.
     rehearsal: bool = False
+    _printed: str = field(default="", init=False)
     _first: tuple[Seen, str | None] | None = field(default=None, init=False)
 
     async def before(self) -> Seen:
@@ -46,6 +49,7 @@ class Inspector:
         start = await self.trail.newest_start() if self.trail.exists else None
         model, model_check = await self._model()
         seen = _seen(start, model, await self._images())
+        seen.revision = seen.revision or await self._stated_revision()
         self._first = seen, start.engine if start else None
         self.journal.note(seen)
         checks = [model_check, *self._receipts(start), *self._fixed(seen, start), *self._attested(seen)]
@@ -106,7 +110,14 @@ class Inspector:
         if not digests:
             self.journal.note(ran)
             raise Halt("image_unknown", f"The image command {ran.problem or 'printed no sha256: digest'}. Check it.")
+        self._printed = ran.command_output
         return digests
+
+    async def _stated_revision(self) -> str | None:
+        """Without a trace: the one revision that the served weights' path and the image command name."""
+        roots = (await endpoint.models(self.client) or {}).values()
+        stated = set(_REVISION.findall("\n".join([*roots, self._printed])))
+        return stated.pop() if len(stated) == 1 else None
 
     async def _idle(self, seconds: float = endpoint.ASK_S) -> Check:
         load = None

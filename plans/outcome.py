@@ -10,7 +10,8 @@ import msgspec
 
 from markertrace.bundles import replay
 from markertrace.bundles.replay import Verdicts
-from markertrace.plans.events import Begun, Check, Judged, Noted, Replied, Seen, Sending, Skipped, Stopped
+from markertrace.plans.checks.results import Qualification
+from markertrace.plans.events import Begun, Check, Examined, Judged, Noted, Replied, Seen, Sending, Skipped, Stopped
 from markertrace.plans.incumbent import Restoration
 from markertrace.plans.journal import Journal
 from markertrace.plans.plan import Plan
@@ -51,6 +52,7 @@ class Outcome(msgspec.Struct, tag_field="schema", tag="markertrace-run/1", kw_on
     checks: list[Check]
     restoration: Restoration | None
     notes: list[str]
+    qualification: Qualification | None = None
 
 
 def outcome_of(plan: Plan, journal: Journal, receipts: dict[str, Verdicts], restoration: Restoration | None) -> Outcome:
@@ -58,10 +60,17 @@ def outcome_of(plan: Plan, journal: Journal, receipts: dict[str, Verdicts], rest
     requests = list(_requests(journal, verdicts))
     checks = [*journal.all(Check), *_expectations(plan, requests)]
     stopped = journal.all(Stopped)
+    qualification = next((each.qualification for each in journal.all(Examined)), None)
+    # Checks judge replies. They use a trace where there is one, and do not depend on it.
+    judged = (
+        qualification is not None and qualification.status != "failed"
+        if plan.checks
+        else verdicts is not None and verdicts.status == "reconciled"
+    )
     passed = (
         not stopped
         and all(check.status != "failed" for check in checks)
-        and (verdicts.status == "reconciled" if verdicts else not plan.cases)
+        and judged
         and (restoration is None or restoration.acceptable)
     )
     handled = {each.name for each in requests} | {each.name for each in journal.all(Skipped)}
@@ -71,7 +80,7 @@ def outcome_of(plan: Plan, journal: Journal, receipts: dict[str, Verdicts], rest
         status="passed" if passed else "failed",
         labels=journal.all(Begun)[0].labels,
         question=plan.question,
-        answer=_answer(plan, requests, bool(never)) if plan.cases else "yes" if passed else "no",
+        answer=_answer(plan, requests, bool(never)) if plan.cases else _verdict(passed, qualification, journal),
         stopped=stopped,
         request_limit=plan.limits.requests,
         requests=requests,
@@ -81,6 +90,7 @@ def outcome_of(plan: Plan, journal: Journal, receipts: dict[str, Verdicts], rest
         checks=checks,
         restoration=restoration,
         notes=list(dict.fromkeys(each.text for each in journal.all(Noted))),
+        qualification=qualification,
     )
 
 
@@ -121,6 +131,14 @@ def _answer(plan: Plan, requests: list[Sent], cut_short: bool) -> str:
     if whole and not cut_short:
         return counts or NOT_EXERCISED
     return f"{UNKNOWN} (so far: {counts})" if any(close.verdict != UNKNOWN for close in asked) else UNKNOWN
+
+
+def _verdict(passed: bool, qualification: Qualification | None, journal: Journal) -> str:
+    """A rehearsal and a run that was cut short say nothing either way."""
+    if qualification is None or journal.all(Begun)[0].mode == "cpu":
+        return UNKNOWN
+    failed = any(check.has_a_fault for gate in qualification.gates for check in gate.checks)
+    return "yes" if passed else "no" if failed else UNKNOWN
 
 
 def _codes(verdicts: Verdicts) -> list[str]:

@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 from markertrace.analyzers import rules
 from markertrace.errors import MarkertraceError
 from markertrace.plans import tomlfiles
+from markertrace.plans.checks.settings import Checks
 from markertrace.text import shorten
 
 Name = Annotated[
@@ -32,6 +33,13 @@ _ADVICE = {
     "logs": f"{_AT_RUN_TIME} as --logs",
     "swap": "A site's commands go in a file of their own: give it to `markertrace run` as --swap",
     "retries": "A request is never retried. Remove it",
+}
+
+_UNDER_THINKING = {
+    "max_tokens": "answer_tokens and headroom_tokens",
+    "thinking_token_budget": "budget",
+    "reasoning_effort": "reasoning_effort",
+    "enable_thinking": "enable_thinking",
 }
 
 
@@ -123,10 +131,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     gates: Gates = Gates()
     limits: Limits
     cases: list[Case] = []
+    #: In place of cases. docs/qualify.md describes them.
+    checks: Checks | None = None
 
     def __post_init__(self) -> None:
         names = [case.name for case in self.cases]
-        if not names:
+        if self.checks:
+            self._check_suites(self.checks)
+        elif not names:
             raise ValueError("the plan has nothing to send. Add a [[cases]] table with a name and a prompt")
         if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
             raise ValueError(f"two cases are named `{repeated[0]}`. Rename one")
@@ -137,6 +149,17 @@ class Plan(Struct, frozen=True, kw_only=True):
         if names and self.gates.selftest == "none":
             raise ValueError('gates.selftest: cases are judged from a trace. Set it to "cuda" or "any"')
         _check_rules(self.rules)
+
+    def _check_suites(self, checks: Checks) -> None:
+        if self.cases:
+            raise ValueError("a plan has cases or checks, not both. A check of your own is [[checks.quality.cases]]")
+        for key, needed in (("requests", checks.requests), ("concurrency", checks.concurrency)):
+            if (limit := getattr(self.limits, key)) < needed:
+                raise ValueError(f"limits.{key} is {limit}, and these checks need {needed}. Raise it")
+        given = self.constants.members() | (self.constants.chat_template_kwargs or {})
+        for key, ours in _UNDER_THINKING.items():
+            if key in given:
+                raise ValueError(f"constants: the checks set {key} themselves. Give {ours} under [checks.thinking]")
 
 
 def _check_rules(name: str) -> None:

@@ -16,6 +16,7 @@ import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans import closing, lock
+from markertrace.plans.checks import scaling
 from markertrace.plans.client import base_url
 from markertrace.plans.plan import Plan, PlanFile, Settings
 from markertrace.plans.runner import Run
@@ -102,13 +103,14 @@ def on_cpu(file: PlanFile, frozen: lock.Lock, out: Path, notes: list[str], *, sc
             Path(scratch, "server.log"),
             ranks=min(fixed.tp or 1, MOST_RANKS),
             drafts=min(fixed.drafts or 0, MOST_DRAFTS),
-            flags=("--max-model-len", "4096"),
+            flags=("--max-model-len", "4096", *(scaling.SERVER_FLAGS if file.plan.checks else ())),
             env={"MARKERTRACE_DETAIL": "steps"},
             start_timeout_s=max(file.plan.limits.startup_s, 600),
         )
         site = Site(server.url, server.name, [str(server.log)], folder=scratch)
         if scale:
             caps = f"budgets were capped at {MOST_BUDGET} and max_tokens at {MOST_TOKENS}"
+            caps = scaling.NOTE if file.plan.checks else caps
             notes = [*notes, f"Right answers were waived, {caps}, and deadlines were at least {SLOWER} times as long."]
         yield Run(file, frozen, site, out, cpu_server=server, scaled=scaled(file.plan) if scale else None, notes=notes)
 
@@ -120,7 +122,8 @@ def scaled(plan: Plan) -> Plan:
     constants = _capped(changed(plan.constants, max_tokens=plan.constants.max_tokens or MOST_TOKENS))
     return changed(
         plan,
-        constants=constants,
+        constants=plan.constants if plan.checks else constants,
+        checks=plan.checks and scaling.scaled(plan.checks),
         limits=changed(plan.limits, request_s=request_s, window_s=window_s, trace_s=plan.limits.trace_s * SLOWER),
         # What the real model is expected to do says nothing of the tiny one.
         cases=[changed(case, settings=_capped(case.settings), expect=None) for case in plan.cases],

@@ -13,6 +13,7 @@ from markertrace.bundles.manifest import encode
 from markertrace.errors import MarkertraceError
 from markertrace.outputs import require_new
 from markertrace.plans import closing, lock, summary
+from markertrace.plans.checks.suites import examine
 from markertrace.plans.client import Client
 from markertrace.plans.endpoint import ASK_S
 from markertrace.plans.events import Begun, Noted, Phase, Stopped
@@ -37,7 +38,7 @@ AFTER_FAILURE_ASK_S = 2.0
 
 def work_of(plan: Plan) -> Work:
     """What this plan does with a candidate that has passed its checks."""
-    return probe
+    return examine if plan.checks else probe
 
 
 @dataclass

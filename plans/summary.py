@@ -40,9 +40,12 @@ def _lines(outcome: Outcome) -> Iterator[str]:
     yield from (f"Stopped:  {each.code}: {each.message}" for each in outcome.stopped)
     yield ""
     yield f"Requests: {len(outcome.requests)} of at most {outcome.request_limit}"
-    shown = outcome.requests if len(outcome.requests) <= _MOST_REQUESTS else [r for r in outcome.requests if r.problem]
-    for request in shown[:_MOST_REQUESTS]:
-        yield from _request(request)
+    if outcome.qualification:
+        yield from outcome.qualification.lines()
+    else:
+        few = len(outcome.requests) <= _MOST_REQUESTS
+        for request in [each for each in outcome.requests if few or each.problem][:_MOST_REQUESTS]:
+            yield from _request(request)
     yield from (f"  {each.name}: not sent, because {each.why}" for each in outcome.skipped)
     for number, each in enumerate(outcome.receipts):
         reasons = f" ({', '.join(each.reasons)})" if each.reasons else ""
@@ -118,7 +121,7 @@ def _limits(outcome: Outcome) -> Iterator[str]:
     if outcome.receipts:
         yield "Forced means that the budget stored the token. Sampled means only that the budget did not write it."
         yield "The logs here are an excerpt: headers, selftest receipts and this run's own records."
-    if outcome.candidate and outcome.candidate.detail == "steps":
+    if outcome.candidate and outcome.candidate.traces_steps:
         yield "Step detail was traced, so no timing here is a measure of performance."
 
 

@@ -18,7 +18,8 @@ _MOST_CHOICES = 128
 
 def names_of(response_id: str, choices: int) -> list[str]:
     """Every way in which the trace may spell the requests behind one response."""
-    numbered = [spelling for i in range(choices) for spelling in (f"{i}_{response_id}", f"{response_id}-{i}")]
+    forms = ("{i}_{id}", "{id}-{i}", "{id}_{i}")  # a choice, a completion's prompt, a turn of the Responses API
+    numbered = [form.format(i=i, id=response_id) for i in range(choices) for form in forms]
     return [records.request_name(spelling) for spelling in (response_id, *numbered)]
 
 

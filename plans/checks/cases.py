@@ -17,12 +17,12 @@ _ANSWERS = ("equals", "contains", "pattern", "json", "tool", "diff")
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
-class Earlier(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class Earlier(msgspec.Struct, frozen=True):
     role: Literal["system", "user", "assistant"]
     content: Text
 
 
-class Tool(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class Tool(msgspec.Struct, frozen=True):
     """The tool on offer, and the arguments that it must be called with."""
 
     name: Text
@@ -37,16 +37,16 @@ class Tool(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
         return {"type": "function", "function": function}
 
 
-class Diff(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class Diff(msgspec.Struct, frozen=True):
     path: Text
     before: str
     after: str
 
 
-class Case(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class Case(msgspec.Struct, frozen=True):
     name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,39}\Z")]
     prompt: Text
-    earlier: tuple[Earlier, ...] = ()
+    earlier: list[Earlier] = []
     equals: Text | None = None
     contains: Text | None = None
     pattern: Text | None = None

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from markertrace.plans.checks import turns
 from markertrace.plans.checks.cases import Case
-from markertrace.plans.checks.failures import Failed, quoted
+from markertrace.plans.checks.failures import UNFINISHED, Failed, quoted
 from markertrace.plans.checks.results import Attempt, Check, Exchange, Finding, Gate
 from markertrace.plans.checks.thinking import Control, Thinking, judge_turn
 from markertrace.plans.checks.turns import Turn
@@ -33,8 +33,8 @@ class Examiner:
     model: str
     thinking: Thinking
     constants: Mapping[str, Any] = field(default_factory=dict)
-    #: The model that the first reply named. A router that falls back to another one midway shows here.
-    answered_as: str = field(default="", init=False)
+    #: Later replies must name the same model, or a router has fallen back to another one midway.
+    first: Turn | None = field(default=None, init=False)
 
     async def check(self, gate: Gate, name: str, step: Step, times: int = 1) -> Check:
         return await self.attempt(gate, open_check(gate, name, times), step)
@@ -46,7 +46,7 @@ class Examiner:
         async def work() -> None:
             for number in numbers:
                 # Until the step returns, so that an interrupted attempt is never taken for a passed one.
-                record = Attempt(Finding("unfinished", "The run ended before this attempt did."))
+                record = Attempt(Finding(UNFINISHED, "The run ended before this attempt did."))
                 check.attempts.append(record)
                 try:
                     await step(Trial(self, f"{gate.name}-{check.name}-{number + 1}", number, record))
@@ -92,14 +92,15 @@ class Trial:
 
     async def send(self, body: Body, path: str = CHAT) -> Turn:
         exchanges = self.record.exchanges
-        name = self.name + (chr(ord("a") + len(exchanges)) if exchanges else "")
+        name = self.name + (f".{len(exchanges) + 1}" if exchanges else "")
         reply = await self.examiner.channel.post(name, path, body)
         exchanges.append(Exchange(name, reply.elapsed_s, reply.first_token_s))
         turn = _read(arrived(reply), path, streamed=bool(body.get("stream")))
         _keep(turn, exchanges[-1])
-        first = self.examiner.answered_as = self.examiner.answered_as or turn.model
-        if turn.model != first:
-            raise Failed("wrong_model", f"This reply is from {quoted(turn.model)}, and the first from {quoted(first)}.")
+        first = self.examiner.first = self.examiner.first or turn
+        if turn.model != first.model:
+            names = quoted(turn.model), quoted(first.model)
+            raise Failed("wrong_model", "This reply is from {}, and the first was from {}.".format(*names))
         return turn
 
 

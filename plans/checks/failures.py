@@ -6,7 +6,12 @@ import json
 
 from markertrace.text import shorten
 
-EXHAUSTED = "reasoning_exhausted"
+EXHAUSTED, UNFINISHED = "reasoning_exhausted", "unfinished"
+#: No fault of the model's: the request, the server or the way between them failed. A rehearsal waives all others.
+NO_REPLY = (
+    *("connection", "timeout", "too_large", "http_error", "unauthorized", "server_error", "malformed_reply"),
+    *("not_streamed", "stream_unfinished", "no_usage", "wrong_model", UNFINISHED),
+)
 
 
 class Failed(Exception):

@@ -17,7 +17,7 @@ from markertrace.text import shorten
 
 _FENCED = re.compile(r"^```[\w+-]*[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 _DECORATION = " \t\r\n`*\"'."
-RUN_ON_HINT = "If the model runs on past its tool call, its EOS list may lack the token that ends one."
+RUN_ON_HINT = "The model's EOS list may lack the token that ends a tool call."
 
 
 def equals(answer: str, expected: str) -> None:

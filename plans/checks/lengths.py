@@ -13,7 +13,6 @@ from markertrace.plans.checks.results import Attempt, Check, Finding, Gate
 from markertrace.plans.checks.turns import Turn
 
 TOLERANCE = 0.05
-SIZING_REQUESTS = 2
 _MOST_SAMPLE_SENTENCES = 64
 
 

@@ -33,7 +33,7 @@ async def run(examiner: Examiner, gate: Gate, settings: Preflight) -> None:
         await lengths.find_needle(examiner, gate, "needle", settings.needle_tokens, 1)
     if "tools" not in settings.skip:
         await _concurrent_calls(examiner, gate, settings)
-    await check("regression", functools.partial(_regression, case=settings.regression), settings.repeats)
+    await check("regression", functools.partial(regression, case=settings.regression), settings.repeats)
     await check("round-trip", _round_trip)
     await check("streaming", _streaming)
     await check("responses", _responses)
@@ -74,7 +74,7 @@ async def _concurrent_calls(examiner: Examiner, gate: Gate, settings: Preflight)
         )
 
 
-async def _regression(trial: Trial, case: Case) -> None:
+async def regression(trial: Trial, case: Case) -> None:
     """A request's own stops would hide a checkpoint whose EOS list is short, and most clients send none."""
     body = {key: value for key, value in trial.body(case.request()).items() if key not in _STOPS}
     case.judge(await trial.ask(body))

@@ -36,14 +36,14 @@ TRACKING_CODE = "ZX-90417"
 RECALL = Case(
     "recall",
     "Which room is the meeting in now? Reply with the room's number only.",
-    earlier=(
+    earlier=[
         Earlier("user", "Please remember that the meeting is in room 412."),
         Earlier("assistant", "Noted."),
         Earlier("user", "Lunch is in room 108. And the meeting has moved to room 735."),
         Earlier("assistant", "Noted."),
         Earlier("user", "What colour is a ripe banana?"),
         Earlier("assistant", "Yellow."),
-    ),
+    ],
     pattern=r"\W*(?:[Rr]oom )?735\W*",
 )
 TOOL = Case(
@@ -82,7 +82,7 @@ def order(number: int, prefix_sentences: int = 0) -> Case:
     return Case(
         "order",
         f"Use the get_order tool to look up order A{1000 + number}, then tell me its tracking code.",
-        earlier=(Earlier("system", system),),
+        earlier=[Earlier("system", system)],
         tool=Tool("get_order", {"order_id": f"A{1000 + number}"}, "Returns an order's status and tracking code."),
     )
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
 
-from markertrace.plans.checks.failures import EXHAUSTED
+from markertrace.plans.checks.failures import EXHAUSTED, NO_REPLY, UNFINISHED
 
-SCHEMA = "markertrace-qualification/1"
 GATES = ("preflight", "capacity", "quality")
-Status = Literal["passed", "failed"]
+Status = Literal["passed", "failed", "waived"]
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -67,10 +67,18 @@ class Check(msgspec.Struct):
     status: Status = "failed"
     intermittent: bool = False
 
-    def settle(self) -> None:
+    def settle(self, waive: bool) -> None:
         self.passed = sum(attempt.failure is None for attempt in self.attempts)
-        self.status = "passed" if self.passed == self.wanted and not self.failure else "failed"
-        self.intermittent = 0 < self.passed < len(self.attempts)
+        codes = {failure.code for failure in self.failures()}
+        if len(self.attempts) < self.wanted or (codes and not waive) or not codes.isdisjoint(NO_REPLY):
+            self.status = "failed"
+        else:
+            self.status = "waived" if codes else "passed"
+        self.intermittent = 0 < self.passed < self.wanted and self.has_a_fault
+
+    @property
+    def has_a_fault(self) -> bool:
+        return any(failure.code != UNFINISHED for failure in self.failures())
 
     def failures(self) -> list[Finding]:
         return list(filter(None, [*(attempt.failure for attempt in self.attempts), self.failure]))
@@ -98,12 +106,25 @@ class Gate(msgspec.Struct):
     checks: list[Check] = []
     skipped: list[str] = []
     notes: list[str] = []
+    finished: bool = False
     status: Status = "failed"
 
-    def settle(self) -> None:
+    def settle(self, waive: bool) -> None:
         for check in self.checks:
-            check.settle()
-        self.status = "passed" if self.checks and all(check.status == "passed" for check in self.checks) else "failed"
+            check.settle(waive)
+        self.status = _worst(self.checks) if self.finished else "failed"
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.name}: {self.status}{'' if self.finished else ', as the run ended first'}"
+        width = max((len(check.name) for check in self.checks), default=0)
+        for check in self.checks:
+            status = "FAILED" if check.status == "failed" else check.status
+            yield f"  {check.name:{width}}  {status}  {check.score}"
+            for line in check.notes if check.status == "waived" else check.lines():
+                yield f"      {line}"
+        if self.skipped:
+            yield f"  The plan skips: {', '.join(self.skipped)}"
+        yield from (f"  {note}" for note in self.notes)
 
 
 class Exhaustion(msgspec.Struct):
@@ -118,19 +139,26 @@ class Exhaustion(msgspec.Struct):
         return f"{EXHAUSTED} in {self.exhausted} {'reply' if self.exhausted == 1 else 'replies'}{others}."
 
 
-class Qualification(msgspec.Struct, tag_field="schema", tag=SCHEMA):
+class Qualification(msgspec.Struct):
     status: Status = "failed"
     gates: list[Gate] = []
     exhaustion: Exhaustion | None = None
-    notes: list[str] = []
+    #: vLLM's digest of its version and configuration, from the first reply.
+    system_fingerprint: str = ""
 
     def attempts(self) -> list[Attempt]:
         return [attempt for gate in self.gates for check in gate.checks for attempt in check.attempts]
 
-    def settle(self) -> None:
+    def lines(self) -> Iterator[str]:
         for gate in self.gates:
-            gate.settle()
-        self.status = "passed" if self.gates and all(gate.status == "passed" for gate in self.gates) else "failed"
+            yield from gate.lines()
+        if self.exhaustion:
+            yield str(self.exhaustion)
+
+    def settle(self, waive: bool = False) -> None:
+        for gate in self.gates:
+            gate.settle(waive)
+        self.status = _worst(self.gates)
         judged = [a for gate in self.gates if gate.name != "capacity" for check in gate.checks for a in check.attempts]
         exhausted = [attempt for attempt in judged if attempt.failure and attempt.failure.code == EXHAUSTED]
         answered = sum(
@@ -138,7 +166,12 @@ class Qualification(msgspec.Struct, tag_field="schema", tag=SCHEMA):
             for attempt in judged
             for exchange in attempt.exchanges
         )
-        self.exhaustion = Exhaustion(len(exhausted), answered, answered > 0) if exhausted else None
+        self.exhaustion = Exhaustion(len(exhausted), answered, answered > 0) if exhausted and not waive else None
+
+
+def _worst(parts: Sequence[Check | Gate]) -> Status:
+    statuses = {part.status for part in parts}
+    return "failed" if "failed" in statuses or not parts else "waived" if "waived" in statuses else "passed"
 
 
 def _once_each(findings: list[Finding], prefix: str) -> list[str]:

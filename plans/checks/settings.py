@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
-import msgspec
+from msgspec import Meta, Struct, field
 
 from markertrace.plans.checks import prompts
 from markertrace.plans.checks.cases import Case
 from markertrace.plans.checks.thinking import Control, Thinking
 
-Count = Annotated[int, msgspec.Meta(ge=1, le=1000)]
-Tokens = Annotated[int, msgspec.Meta(ge=64, le=2_000_000)]
-Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Count = Annotated[int, Meta(ge=1, le=1000)]
+Tokens = Annotated[int, Meta(ge=64, le=2_000_000)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
 PreflightCheck = Literal[
     "health", "identity", "coding", "json", "needle", "tools", "regression", "round-trip", "streaming", "responses",
     "thinking",
 ]  # fmt: skip
 QualityCheck = Literal["retrieval", "recall", "tool", "diff", "triage"]
+#: Sent before each check whose prompts have a requested length.
+SIZING = 2
 CONTROLS = (
     Control(reasoning="required"),
     Control(enable_thinking=False, reasoning="forbidden"),
@@ -29,22 +31,28 @@ CONTROLS = (
 )
 
 
-class Preflight(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    skip: tuple[PreflightCheck, ...] = ()
+class Preflight(Struct, frozen=True):
+    skip: list[PreflightCheck] = []
     needle_tokens: Tokens = 16384
     concurrent_calls: Count = 20
     shared_prefix_tokens: Tokens = 4096
     repeats: Count = 10
     regression: Case = prompts.REGRESSION
-    controls: Annotated[tuple[Control, ...], msgspec.Meta(min_length=1, max_length=100)] = CONTROLS
+    controls: Annotated[list[Control], Meta(min_length=1, max_length=100)] = field(default_factory=lambda: [*CONTROLS])
 
     def __post_init__(self) -> None:
         _once_each(control.label for control in self.controls)
         if any(control.reasoning == "any" for control in self.controls):
             raise ValueError('each of the controls needs reasoning = "required" or "forbidden", or it verifies nothing')
 
+    @property
+    def requests(self) -> int:
+        counts = dict.fromkeys(get_args(PreflightCheck), 1) | {"health": 0, "round-trip": 2, "needle": SIZING + 1}
+        counts |= {"tools": SIZING + self.concurrent_calls, "regression": self.repeats, "thinking": len(self.controls)}
+        return sum(count for name, count in counts.items() if name not in self.skip)
 
-class Level(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+
+class Level(Struct, frozen=True):
     requests: Count
     concurrency: Count
     max_ttft_p95_s: Positive | None = None
@@ -60,20 +68,28 @@ class Level(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
         return f"concurrency-{self.concurrency}"
 
 
-class Capacity(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class Capacity(Struct, frozen=True):
     prompt_tokens: Tokens = 8192
-    output_tokens: Annotated[int, msgspec.Meta(ge=1, le=100_000)] = 64
-    levels: Annotated[tuple[Level, ...], msgspec.Meta(min_length=1, max_length=100)] = (Level(10, 1), Level(40, 8))
+    output_tokens: Annotated[int, Meta(ge=1, le=100_000)] = 64
+    levels: Annotated[list[Level], Meta(min_length=1, max_length=100)] = field(
+        default_factory=lambda: [Level(10, 1), Level(40, 8)]
+    )
 
     def __post_init__(self) -> None:
         _once_each(level.name for level in self.levels)
 
+    @property
+    def requests(self) -> int:
+        return sum(SIZING + level.requests for level in self.levels)
 
-class Quality(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    skip: tuple[QualityCheck, ...] = ()
+
+class Quality(Struct, frozen=True):
+    skip: list[QualityCheck] = []
     attempts: Count = 3
-    context_tokens: Annotated[tuple[Tokens, ...], msgspec.Meta(min_length=1, max_length=100)] = (1024, 8192, 24576)
-    cases: Annotated[tuple[Case, ...], msgspec.Meta(max_length=1000)] = ()
+    context_tokens: Annotated[list[Tokens], Meta(min_length=1, max_length=100)] = field(
+        default_factory=lambda: [1024, 8192, 24576]
+    )
+    cases: Annotated[list[Case], Meta(max_length=1000)] = []
 
     def __post_init__(self) -> None:
         retrievals = (f"retrieval-{tokens}" for tokens in self.context_tokens)
@@ -84,8 +100,13 @@ class Quality(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
         ours = (prompts.RECALL, prompts.TOOL, prompts.DIFF, prompts.TRIAGE)
         return [*(case for case in ours if case.name not in self.skip), *self.cases]
 
+    @property
+    def requests(self) -> int:
+        lengths = 0 if "retrieval" in self.skip else len(self.context_tokens)
+        return lengths * (SIZING + self.attempts) + len(self.all_cases) * self.attempts
 
-class Checks(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+
+class Checks(Struct, frozen=True):
     thinking: Thinking = Thinking()
     preflight: Preflight | None = None
     capacity: Capacity | None = None
@@ -97,6 +118,15 @@ class Checks(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
         if self.preflight and "thinking" not in self.preflight.skip:
             for control in self.preflight.controls:
                 self.thinking.must_hold(control)
+
+    @property
+    def requests(self) -> int:
+        return sum(suite.requests for suite in (self.preflight, self.capacity, self.quality) if suite)
+
+    @property
+    def concurrency(self) -> int:
+        calls = self.preflight.concurrent_calls if self.preflight and "tools" not in self.preflight.skip else 1
+        return max([calls, *(level.concurrency for level in (self.capacity.levels if self.capacity else ()))])
 
 
 def _once_each(names: Iterable[str]) -> None:

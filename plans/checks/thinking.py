@@ -17,11 +17,11 @@ BUDGET_SLACK = 32
 _TURN_MARKERS = (*SPELLINGS["turn_start"], *SPELLINGS["turn_end"])
 
 
-class Control(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class Control(msgspec.Struct, frozen=True):
     """With nothing set, the server's default."""
 
     enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     budget: Annotated[int, msgspec.Meta(ge=0)] | None = None
     reasoning: Literal["required", "forbidden", "any"] = "any"
 

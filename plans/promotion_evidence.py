@@ -47,7 +47,7 @@ def evidence_in(bundle: Bundle) -> Evidence:
 def objections(evidence: Evidence, switch: Switch) -> list[Finding]:
     """All of them at once, since each new qualification costs a GPU run."""
     found = [*_kind_of_run(evidence), *_gates(evidence), *_identity(evidence.candidate, switch)]
-    found += _overlay(evidence, switch)
+    found += [*_log_is_the_candidates(evidence), *_overlay(evidence, switch)]
     if not switch.back:
         found.append(Finding("no_rollback", "The switch file declares no rollback. Add the commands that undo it."))
     return found
@@ -110,6 +110,17 @@ def _identity(seen: Seen, switch: Switch) -> Iterator[Finding]:
         )
     elif seen.revision != switch.revision:
         yield Finding("other_revision", f"The gates ran on revision {seen.revision}, not on {switch.revision}.")
+
+
+def _log_is_the_candidates(evidence: Evidence) -> Iterator[Finding]:
+    """The revision and the absence of an overlay are read from the log's header."""
+    statuses = {entry.status for request in evidence.outcome.requests for entry in request.judged}
+    if evidence.candidate.format and "reconciled" not in statuses:
+        yield Finding(
+            "log_unmatched",
+            "None of the run's requests was reconciled with its log, which may be another server's. "
+            "Check --logs, and that nothing between strips token ids.",
+        )
 
 
 def _overlay(evidence: Evidence, switch: Switch) -> Iterator[Finding]:

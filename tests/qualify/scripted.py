@@ -1,7 +1,9 @@
 """An OpenAI-compatible server that answers every check rightly, until a test gives it a fault."""
 
+import itertools
 import json
 import re
+import sys
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,7 +34,7 @@ class Scripted(ThreadingHTTPServer):
 
     def __init__(self, model="tiny", fingerprint="scripted"):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.model, self.fingerprint, self.health = model, fingerprint, 200
+        self.model, self.fingerprint, self.health = model, fingerprint, itertools.repeat(200)
         self.fault = lambda path, body, said: None
         self.seen = []
         self.port = self.server_address[1]
@@ -41,6 +43,10 @@ class Scripted(ThreadingHTTPServer):
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # a client whose deadline passed has hung up
+            super().handle_error(request, address)
 
     def __exit__(self, *exception):
         self.shutdown()
@@ -70,11 +76,12 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        pages = {
-            "/health": (self.server.health, ""),
-            "/v1/models": (200, json.dumps({"data": [{"id": self.server.model}]})),
-        }
-        self.reply(*pages.get(self.path, (404, "")))
+        if self.path == "/health":
+            self.reply(next(self.server.health), "")
+        elif self.path == "/v1/models":
+            self.reply(200, json.dumps({"data": [{"id": self.server.model}]}))
+        else:
+            self.reply(404, "")
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

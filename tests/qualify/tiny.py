@@ -8,10 +8,11 @@ import json
 from pathlib import Path
 
 from markertrace.plans.checks import prompts
+from markertrace.plans.checks.cases import Tool
 from markertrace.rehearsal.model import CLOSE, LIKELY, OPEN, TURN_END, TURN_START, Chain, path, write_model
 from markertrace.rehearsal.server import CpuServer
 
-CALL = "<|call|>"
+CALL, OTHER_CALL_AND_START = "<|call|>", ("<|return|>", "<|start|>")
 LENGTHS = (256, 384, 512, 1024, 8192)
 GOOD_DIFF = (
     "--- a/settings.py\n+++ b/settings.py\n@@ -2,3 +2,3 @@\n PORT = 8080\n-TIMEOUT = 30\n+TIMEOUT = 60\n RETRIES = 2\n"
@@ -19,6 +20,8 @@ GOOD_DIFF = (
 STRAY_DIFF = GOOD_DIFF.replace("-TIMEOUT", "- TIMEOUT")
 #: With thinking on, it is answered after one thought, or else thought about for ever.
 HARD_QUESTION = "How many sides has an icosagon?"
+#: The model takes another turn after this call too, but ends it, and the tool parser drops it.
+QUIET_RUN_ON = "List the files."
 THOUGHTS = ("First, ", "the net flow ", "is twelve. ")
 DOUBT, MORE_DOUBT = "But wait. ", "Or is it? "
 
@@ -45,6 +48,7 @@ def answers():
         "build.log": call_text(prompts.REGRESSION.tool),
         **{f"order {order.tool.arguments['order_id']}": call_text(order.tool) for order in orders},
         **{f"code is {code}": f"It is {code}" for code in codes},
+        QUIET_RUN_ON: call_text(Tool("list_files", {"path": "/"})),
         "landscape": "Hills.",
     }
 
@@ -61,6 +65,8 @@ def chain():
     call = call_text(prompts.REGRESSION.tool)
     del edges[call, TURN_END]
     edges |= path(call, CALL, TURN_START, "assistant again: ", call)
+    del edges[said[QUIET_RUN_ON], TURN_END]
+    edges |= path(said[QUIET_RUN_ON], *OTHER_CALL_AND_START, "Hills.")
 
     # Two even chances, which only sampling takes.
     edges |= path("#", THOUGHTS[-1]) | path("#", DOUBT, MORE_DOUBT, DOUBT)
@@ -76,7 +82,7 @@ def chain():
         f"{branches}{{% else %}}{cues['Hills.']}{{% endif %}}"
     )
     words = (*cues, *THOUGHTS, DOUBT, MORE_DOUBT, STRAY_DIFF, "assistant again: ")
-    return Chain(edges, specials=(CALL,), words=words, chat_template=template)
+    return Chain(edges, specials=(CALL, *OTHER_CALL_AND_START), words=words, chat_template=template)
 
 
 def server(folder: Path, max_length=1024, **options) -> CpuServer:

@@ -1,0 +1,66 @@
+"""`markertrace promote` and `rollback`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from markertrace.bundles.manifest import encode
+from markertrace.errors import Refused
+from markertrace.plans import promotion
+from markertrace.plans.promotion_record import Record
+from markertrace.plans.promotion_switch import load_switch
+from markertrace.plans.site import api_key
+from markertrace.text import printable
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The bundle of a `markertrace run qualify`.")]
+Switch = Annotated[Path, typer.Option(metavar="FILE", help="The image, the router and your own commands.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the receipt in place of the summary.")]
+SWITCH = Path("switch.toml")
+
+
+def promote(
+    folder: Folder,
+    switch: Switch = SWITCH,
+    confirm: Annotated[bool, typer.Option("--confirm", help="Switch live traffic.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the evidence, show the steps, run nothing.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Send a router's traffic to a qualified image, and roll back if it fails there.
+
+    The router's key comes from MARKERTRACE_API_KEY, or else VLLM_API_KEY.
+    """
+    file = load_switch(switch)
+    if dry_run or not confirm:
+        lines = map(printable, promotion.steps(file, promotion.cleared(folder, file)))
+        print(*lines, sep="\n", file=sys.stderr if as_json else sys.stdout)
+        if not dry_run:
+            raise Refused("Nothing was run. If these steps are what you want, repeat the command with --confirm.")
+        return
+    _report(promotion.promote(folder, file, api_key()), "promoted", folder, as_json)
+
+
+def rollback(folder: Folder, switch: Switch = SWITCH, as_json: AsJson = False) -> None:
+    """Undo a promotion, or one that was cut short, and check that what served before is back."""
+    _report(promotion.roll_back(folder, load_switch(switch), api_key()), "rolled_back", folder, as_json)
+
+
+def _report(record: Record, wanted: str, folder: Path, as_json: bool) -> None:
+    if as_json:
+        sys.stdout.buffer.write(encode(record))
+    else:
+        print(*map(printable, record.lines()), sep="\n")
+        if record.state == "rollback_failed":
+            print(printable(f"Fix the cause, then: markertrace rollback {folder}"))
+    if record.state != wanted:
+        raise typer.Exit(1)
+
+
+def register(app: typer.Typer) -> None:
+    for command in (promote, rollback):
+        app.command()(command)

@@ -1,0 +1,3 @@
+from tests.qualify.rig import scripted
+
+__all__ = ["scripted"]

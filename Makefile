@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --quiet
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test test-slow lint bench fuzz install
+.PHONY: demo test test-slow test-releases lint bench fuzz install
 
 demo: .venv/.has-vllm
 	$(BIN)/markertrace demo
@@ -12,9 +12,13 @@ demo: .venv/.has-vllm
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# The 216 seeded requests, a pretrained model, more topologies, the older releases, and installs from a wheel.
+# The 216 seeded requests, a pretrained model, more topologies, and the demo from a wheel and from git.
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --ignore tests/releases
+
+# A traced server on each older release. Makes an environment for each under .cache/.
+test-releases: install
+	$(BIN)/pytest -m slow tests/releases
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ From a checkout, this runs with nothing installed: python3 analyzers/analyze.py 
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
 import time
@@ -30,7 +31,10 @@ _EXITS = (
 
 
 def _parser(prog: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog, description=__doc__.splitlines()[0], epilog=_EXITS, allow_abbrev=False)
+    # Without a width, argparse imports shutil and three compressors to find the terminal's.
+    layout = functools.partial(argparse.HelpFormatter, width=100)
+    summary = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(prog, None, summary, _EXITS, formatter_class=layout, allow_abbrev=False)
     files = {
         "--logs": "worker logs: files, folders, or - for standard input",
         "--response": "API responses with token ids; without any, the traces are summarised, as not reconciled",

@@ -102,8 +102,16 @@ def every_rank_is_present(trace: Trace, choice: Choice) -> Reason | None:
     return None
 
 
+def _distinct_views(trace: Trace) -> list[tuple[int, RankTrace]]:
+    """Ranks that wrote the very same records share one view, which is checked once, under the first of them."""
+    views: dict[int, tuple[int, RankTrace]] = {}
+    for rank, view in trace.ranks.items():
+        views.setdefault(id(view), (rank, view))
+    return list(views.values())
+
+
 def ranks_agree(trace: Trace, choice: Choice) -> Reason | None:
-    views = list({id(view): (rank, view) for rank, view in reversed(list(trace.ranks.items()))}.values())[::-1]
+    views = _distinct_views(trace)
     for i, (rank, view) in enumerate(views):
         for other_rank, other in views[i + 1 :]:
             if view.settings != other.settings:
@@ -140,7 +148,7 @@ def _step_of(index: int, *ranks: RankTrace) -> str:
 
 def response_is_a_prefix_of_the_commits(trace: Trace, choice: Choice) -> Reason | None:
     returned = choice.tokens
-    for rank, view in trace.ranks.items():
+    for rank, view in _distinct_views(trace):
         if view.tokens[: len(returned)] == returned:
             continue
         for index, (committed, token) in enumerate(zip(view.tokens, returned, strict=False)):

@@ -36,6 +36,7 @@ _PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ01234567
 _SUFFIX = len(b" abcdefgh\n")
 #: Always allowed for, so that a repeated header is cut at the same places and its pieces are exact repeats.
 _SEQUENCE_DIGITS = 14
+_SURELY_FITS = MAX_LINE - _SUFFIX - _SEQUENCE_DIGITS
 
 
 class Record(NamedTuple):
@@ -71,6 +72,9 @@ def _envelope(process: str, sequence: int, kind: str, request: str, serial: int,
 
 def lines(process: str, sequence: int, kind: str, request: str, serial: int, piece: int, body: bytes) -> list[bytes]:
     """A record as sealed lines. Each line takes the next sequence number and the next piece number."""
+    text = f"MARKERTRACE/{VERSION} {process} {sequence} {kind} {request} {serial} {piece} ".encode() + body
+    if len(text) <= _SURELY_FITS:
+        return [b"%s %s\n" % (text, (b"%08x" % zlib.crc32(text)).translate(_LETTERS))]  # inlined: the writer's hot path
     done = []
     while True:
         envelope = _envelope(process, sequence, kind, request, serial, piece)

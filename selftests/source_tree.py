@@ -56,7 +56,8 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     all_stop_token_ids: set[int] = field(default_factory=set)
     logit_bias: dict[int, float] | None = None
-    eos_token_id = logprobs = logprob_token_ids = None
+    logprobs: int | None = None
+    eos_token_id = logprob_token_ids = None
     allowed_token_ids = bad_words_token_ids = structured_outputs = None
 
 

@@ -72,7 +72,7 @@ class Carrier:
         # Some carriers cut a sentinel in two or spell it in numbers, and then searching for it is not enough.
         starts = {block.rfind(b"\n", 0, at) + 1 for at in (0, len(block) // 2, len(block) - 1)}
         samples = [block[at : at + 4096] for at in starts] + [line for _, line in hits]
-        unusual = (line for line in samples if not line.startswith((records.SENTINEL, V1_SENTINEL, b"(", b"\n")))
+        unusual = (line for line in samples if not line.startswith((records.SENTINEL, b"ANVIL_", b"(", b"\n")))
         if not self._pieces and not any(re.match(_NEEDS_EVERY_LINE, line) for line in unusual):
             return hits
         if b"Suppressed " in block and re.search(rb"Suppressed [0-9]+ messages", block):

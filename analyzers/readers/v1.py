@@ -66,7 +66,7 @@ class V1Traces:
         epochs: list[Epoch] = [{}]
         for run in filter(None, runs):
             restarts = (run[0].kind, run[0].request) == ("request_start", 1)
-            if restarts and any((known := _slot(epochs[-1], line)) and known.text != line.text for line in run):
+            if restarts and any((known := _slot(epochs[-1], line)) and known.content != line.content for line in run):
                 epochs.append({})
             for line in run:
                 self._place(epochs[-1], line)
@@ -75,7 +75,7 @@ class V1Traces:
     def _place(self, epoch: Epoch, line: V1Line) -> None:
         lines = epoch.setdefault(line.request or 0, {}).setdefault(line.rank or 0, {})
         known = lines.setdefault((line.kind, line.step), line)
-        if known.text != line.text:
+        if known.content != line.content:
             message = (
                 f"{known.where} and {line.where} are different records for the same {line.kind} of rank {line.rank}. "
                 "If they are from two server starts, analyze each start alone."

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from markertrace.analyzers.readers.strict_json import (
 from markertrace.records import DECLINED, STORED, UNSEEN
 
 STORE = 1e9
+_USUAL_STEP = re.compile(rb'\{"schema":"marker-trace/v1","kind":"step","rank":([1-9]?[0-9]),')
 _STAGES = ("before_budget", "after_budget", "before_commit", "after_commit")
 
 
@@ -67,7 +67,6 @@ class V1Line(NamedTuple):
     rank: int | None
     step: int
     content: Begin | V1Step | End | Reason | None
-    text: bytes  # only a digest, unless the line is damaged
 
 
 class Contradiction(Malformed):
@@ -76,23 +75,35 @@ class Contradiction(Malformed):
 
 def read_line(line: bytes, where: str) -> V1Line:
     text = line[len(V1_SENTINEL) :]
+    if usual := _USUAL_STEP.match(text):
+        # Ranks write the same step but for their number, and checking it is most of a replay's work.
+        shared = _read_once(text[: usual.start(1)] + b"0" + text[usual.end(1) :])
+        if shared.kind == "step":
+            return shared._replace(where=where, rank=int(usual[1]))
+    return _read(text, where)
+
+
+@functools.lru_cache(maxsize=16)
+def _read_once(text: bytes) -> V1Line:
+    return _read(text, "")
+
+
+def _read(text: bytes, where: str) -> V1Line:
     try:
         record = loads(text)
         require(field(record, "schema", str) == V1, f"its schema is not {V1}")
         kind = field(record, "kind", str)
         if kind == "gpu_selftest":
-            return V1Line(where, kind, None, None, 0, _selftest(record, where), b"")
+            return V1Line(where, kind, None, None, 0, _selftest(record, where))
         if kind == "invalid":
             cause = next((record[key] for key in ("reason", "error", "message") if key in record), "no cause given")
             reason = Reason("tracer_gave_up", f"{where} says that the tracer gave up: {cause!s:.200}")
-            return V1Line(where, kind, optional(record, "request", int) or None, None, 0, reason, b"")
+            return V1Line(where, kind, optional(record, "request", int) or None, None, 0, reason)
         require(kind in _READERS, f"its kind {kind!r:.40} is not known")
         request, rank = field(record, "request", int), field(record, "rank", int)
         step = field(record, "step", int) if kind == "step" else 0
         require(request > 0 and rank >= 0 and (step > 0 or kind != "step"), "its request, rank or step is out of range")
-        # Copies of a record may be spaced differently, so its value is what is compared.
-        digest = hashlib.blake2b(json.dumps(record, sort_keys=True).encode(), digest_size=16).digest()
-        return V1Line(where, kind, request, rank, step, _READERS[kind](record), digest)
+        return V1Line(where, kind, request, rank, step, _READERS[kind](record))
     except Malformed as error:
         code = {Contradiction: "contradictory_records", TooDeep: "past_limit"}.get(type(error), "malformed_record")
         numbers = set(re.findall(rb'"request" ?: ?([1-9][0-9]{0,8})[,}]', text))
@@ -100,7 +111,7 @@ def read_line(line: bytes, where: str) -> V1Line:
         reason = Reason(
             code, f"{where} {'contradicts itself' if type(error) is Contradiction else 'is malformed'}: {error}"
         )
-        return V1Line(where, "cut" if "cut short" in str(error) else "", request, None, 0, reason, text[:400])
+        return V1Line(where, "cut" if "cut short" in str(error) else "", request, None, 0, reason)
 
 
 def _selftest(record: Any, where: str) -> Reason | None:

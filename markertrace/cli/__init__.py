@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import sys
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def build_app(wanted: str = "") -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the locale
     try:
         build_app("".join(sys.argv[1:2]))(prog_name="markertrace")
     except MarkertraceError as error:

@@ -126,8 +126,11 @@ class CpuServer:
                         return
                 waiting()
                 time.sleep(0.3)
-        errors = re.findall(r"(?:markertrace|\w+Error): .*", self.log.read_text(errors="replace"))
-        cause = errors[0] if errors else f"no answer in {self.start_timeout_s:g} s"
+        log = self.log.read_text(errors="replace")
+        errors = re.findall(r"markertrace: (?!rank \d|Another rank)(.*)", log)
+        errors += re.findall(r"(?m)(?:^|[)\]] |: )((?:[\w.]+Error|error): .*)", log)
+        silent = "it ended" if process.poll() is not None else f"no answer in {self.start_timeout_s:g} s"
+        cause = errors[0] if errors else silent
         raise Refused(f"vLLM did not start ({cause}). Its log is {self.log}.")
 
     def stop(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,9 +17,8 @@ _LETTERS = bytes.maketrans(bytes(range(len(layout.MARK_LETTERS))), layout.MARK_L
 
 
 class Collated:
-    """`shares` holds, for each stay that has slabs here: (stay, first slab, last + 1, first token, last + 1, plain).
-
-    A plain share has no store and no contradiction, so its tokens and letters say everything.
+    """`shares` holds, for each stay that has slabs here: the stay; the bounds of its slabs, of its `tokens` and of its
+    `stores`; and whether its length moved only as its sampled tokens and observed rows explain.
     """
 
     def __init__(self, slabs: NDArray[np.int32], base: int, stays: Sequence[Stay]) -> None:
@@ -40,35 +40,33 @@ class Collated:
         rows = np.arange(width, dtype=np.int32)
         marks = np.ascontiguousarray(slabs[:, layout.MARK])
         misplaced = (marks != layout.UNSEEN) & (slabs[:, layout.POSITION] != before[:, None] + rows)
-        self._contradictory = (grown != kept) | (kept > slabs[:, layout.SAMPLED, 0])
-        self._contradictory[misplaced.ravel().nonzero()[0] // width] = True
-        self._eventful = self._contradictory.copy()
-        self._eventful[(marks.ravel() == layout.STORED).nonzero()[0] // width] = True
+        contradictory = (grown != kept) | (kept > slabs[:, layout.SAMPLED, 0])
+        contradictory[misplaced.ravel().nonzero()[0] // width] = True
+        wrong = contradictory.nonzero()[0].searchsorted(bounds)
+        self._stored, stored_rows = np.divmod((marks.ravel() == layout.STORED).nonzero()[0], width)
+        self._notes = np.ascontiguousarray(slabs[self._stored, :, stored_rows]), stored_rows
 
         committed = (rows < kept[:, None]).ravel().nonzero()[0]
         self.tokens: list[int] = slabs[:, layout.TOKEN].ravel()[committed].tolist()
         self.seen = marks.ravel()[committed].astype(np.uint8).tobytes().translate(_LETTERS)
         spans = np.concatenate(([0], kept.cumsum()))[bounds]
-        events = self._eventful.nonzero()[0].searchsorted(bounds)
+        stores = self._stored.searchsorted(bounds)
         self.shares = zip(
-            [stays[i] for i in present.tolist()], *bounds.T.tolist(), *spans.T.tolist(),
-            (events[:, 0] == events[:, 1]).tolist(), strict=True,
+            [stays[i] for i in present.tolist()], *bounds.T.tolist(), *spans.T.tolist(), *stores.T.tolist(),
+            (wrong[:, 0] == wrong[:, 1]).tolist(), strict=True,
         )  # fmt: skip
 
-    def contradicts(self, first: int, last: int) -> bool:
-        """A request's length moved in a way that its sampled tokens and observed rows do not explain."""
-        return bool(self._contradictory[first:last].any())
-
-    def stores(self, first: int, last: int, steps_before: int) -> Iterator[list[Any]]:
-        for offset in self._eventful[first:last].nonzero()[0].tolist():
-            slab, kept = self._slabs[first + offset], int(self._kept[first + offset])
-            for row, (note, real) in enumerate(zip(slab.T.tolist(), slab.view(np.float32).T.tolist(), strict=True)):
-                if note[layout.MARK] == layout.STORED:
-                    yield [
-                        *(steps_before + offset + 1, note[layout.POSITION], row, kept, note[layout.STORED_TOKEN]),
-                        *(_number(real[layout.LOGIT]), _number(real[layout.PROBABILITY]), note[layout.TOP_TOKEN]),
-                        *(note[layout.BUDGET], note[layout.LAST_OPEN], note[layout.LAST_CLOSE]),
-                    ]
+    @functools.cached_property
+    def stores(self) -> list[list[Any]]:
+        """As a `stores` record has them, but with the slab's number in place of the step's."""
+        notes, rows = self._notes
+        columns, reals = notes.T.tolist(), notes.view(np.float32).T.tolist()
+        return list(map(list, zip(
+            self._stored.tolist(), columns[layout.POSITION], rows.tolist(), self._kept[self._stored].tolist(),
+            columns[layout.STORED_TOKEN], map(_number, reals[layout.LOGIT]), map(_number, reals[layout.PROBABILITY]),
+            *(columns[field] for field in (layout.TOP_TOKEN, layout.BUDGET, layout.LAST_OPEN, layout.LAST_CLOSE)),
+            strict=True,
+        )))  # fmt: skip
 
     def steps(self, first: int, last: int, steps_before: int) -> Iterator[list[Any]]:
         for i in range(first, last):

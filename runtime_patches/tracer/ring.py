@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from markertrace.runtime_patches.tracer.layout import FIELDS, NOT_ARRIVED, Shape
 
-STEPS_OF_SLACK = 256
+STEPS_OF_SLACK = 512
 
 
 class Ring:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 import time
@@ -53,7 +54,7 @@ class Writer:
     @property
     def period_s(self) -> float:
         """Each round visits every live request, so a busy server gets fewer rounds of more steps."""
-        return min(0.25 + 0.002 * len(self._stays), 0.75)
+        return min(0.5 + 0.002 * len(self._stays), 1.0)
 
     def _run(self) -> None:
         while not self._stopping.wait(self.period_s):
@@ -104,14 +105,22 @@ class Writer:
 
     def _take(self, collated: Collated) -> None:
         tokens, seen, now = collated.tokens, collated.seen, self._now
-        for stay, first, last, begin, end, plain in collated.shares:
+        for stay, first, last, begin, end, first_store, last_store, explained in collated.shares:
             request = stay.request
             if request.closed:
                 continue
             if request.writing is not stay:
                 self._enter(stay)
-            if not plain or self._every_step:
-                self._write_rows(request, collated, first, last)
+            if not explained:
+                self._close(request, "its length changed outside the steps that were observed")
+                continue
+            if first_store < last_store:
+                stores = collated.stores[first_store:last_store]
+                for store in stores:
+                    store[0] += request.steps + 1 - first
+                self._log.write_json(request, "stores", stores)
+            if self._every_step:
+                self._log.write_json(request, "steps", list(collated.steps(first, last, request.steps)))
             if not request.tokens:
                 request.waiting_since = now
             request.tokens += tokens[begin:end]
@@ -129,15 +138,6 @@ class Writer:
             self._write_commits(request)
             self._log.write_json(request, "resume", {"at": stay.prefill_length})
         request.writing = stay
-
-    def _write_rows(self, request: Request, collated: Collated, first: int, last: int) -> None:
-        if collated.contradicts(first, last):
-            self._close(request, "its length changed outside the steps that were observed")
-            return
-        if stores := list(collated.stores(first, last, request.steps)):
-            self._log.write_json(request, "stores", stores)
-        if self._every_step:
-            self._log.write_json(request, "steps", list(collated.steps(first, last, request.steps)))
 
     def _write_commits(self, request: Request, keep_part: bool = False) -> None:
         tokens = request.tokens
@@ -167,8 +167,7 @@ class Writer:
         request.closed, request.writing = True, None
 
 
+@functools.lru_cache(maxsize=256)
 def _runs(letters: bytes) -> str:
     """LLLFLL as 3LF2L."""
-    if letters.count(letters[0]) == len(letters):
-        return f"{len(letters)}{letters[0]:c}"
     return _RUN.sub(lambda run: b"%d%s" % (len(run[0]), run[1]), letters).decode()

@@ -85,7 +85,7 @@ class Client:
             kinds = [record.kind for record in self.records()]
             return kinds.count("request") == kinds.count("end") + kinds.count("lost") > 0
 
-        time.sleep(0.8)  # the longest that the writer lets a new request wait
+        time.sleep(0.6)  # a round of the writer
         self.wait_for(every_request_has_ended)
 
     def receipt(self, *replies, **options):

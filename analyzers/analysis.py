@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from markertrace.analyzers import entries
 from markertrace.analyzers import rules as rule_sets
@@ -77,10 +77,11 @@ def analyze(
     if large:
         strict_json.prefer_orjson()
     tick = _ticker(progress, size)
-    asked, request_hashes = read_requests(request_files)
+    asked, request_hashes, unusable = read_requests(request_files)
 
     found, logs_hash, startup_hash = _read_logs(worker_files, startup_files, large, tick)
     traces = _traces(found, ranks)
+    vocabulary.check(traces.starts)
     usual = planned or rule_sets.default_for(traces.format)
     # Without a response there is no exact one to compare with.
     rule_set = rule_sets.STOP_AWARE_1 if responses is None else chosen or usual
@@ -91,7 +92,7 @@ def analyze(
     if responses is not None:
         bodies = _bodies(response_files, response_hashes, tick)
         _judge_responses(judge, traces, bodies, receipt, in_parallel=large and traces.format == NATIVE and not asked)
-        _check_request_count(asked, judge)
+        reasons += filter(None, [unusable, judge.request_mismatch()])
         if not response_files:
             reasons.append(
                 Reason("no_response", "no response file was found. Pass a file, or a folder that holds some.")
@@ -104,20 +105,17 @@ def analyze(
             reasons.append(failures[0] if failures else Reason("no_trace", "the logs hold a start-up, but no request."))
 
     summary = receipt.summary()
-    unknown = bool(reasons or summary["requests"][entries.UNKNOWN])
+    status = entries.UNKNOWN if reasons or summary["requests"][entries.UNKNOWN] else entries.RECONCILED
     reanalysis = responses is not None and rule_set is not usual
     notes = caveats(traces.starts)
     if reanalysis:
         notes.insert(0, f"This is a re-analysis under {rule_set.name}. The rules for this evidence are {usual.name}.")
     if responses is None:
+        status = entries.UNKNOWN if reasons else NOT_RECONCILED
         notes.insert(0, "NOT RECONCILED: this is the workers' word alone. Pass --response to check what clients got.")
     receipt.head = {
         "schema": SCHEMA,
-        "status": NOT_RECONCILED
-        if responses is None and not reasons
-        else entries.UNKNOWN
-        if unknown
-        else entries.RECONCILED,
+        "status": status,
         "rules": rule_set.name,
         "reanalysis": reanalysis,
         "analyzer_sha256": analyzer_sha256(),
@@ -196,7 +194,9 @@ def _bodies(files: list[Source], hashes: list[str | None], tick: Tap) -> Iterato
         hashes.append(digest.hexdigest() if whole else None)
 
 
-def _judge_responses(judge: Judge, traces: Any, bodies: Iterator[Body], receipt: Receipt, in_parallel: bool) -> None:
+def _judge_responses(
+    judge: Judge, traces: NativeTraces | V1Traces, bodies: Iterator[Body], receipt: Receipt, in_parallel: bool
+) -> None:
     outcomes: Iterator[Outcome] = (o for number, body in enumerate(bodies) for o in judge.bodies([body], number))
     if in_parallel:
         from markertrace.analyzers.parallel import judge_in_batches
@@ -209,31 +209,6 @@ def _judge_responses(judge: Judge, traces: Any, bodies: Iterator[Body], receipt:
         if claim and (first := claims.setdefault(claim, number)) != number:
             message = "two responses fit its one traced request. Pass each response once, with an id of its own."
             doubted[first] = doubted[number] = Reason("ambiguous_request", message)
-    if traces.format == V1:
-        doubted |= _could_be_unclaimed(judge, traces, set(claims.values()))
+    doubted |= {claims[name]: reason for name, reason in traces.doubts() if name in claims}
     for number, reason in doubted.items():
         receipt.replace(number, encode(entries.withdrawn(receipt.entry(number), reason)))
-
-
-def _could_be_unclaimed(judge: Judge, traces: V1Traces, reconciled: set[int]) -> dict[int, Reason]:
-    """Order is all that ties a response to a v1 request. With responses left out, a later twin may be the true one."""
-    doubted = {}
-    later: dict[int, list[tuple[str, list[int]]]] = {}
-    for trace in traces.unclaimed():
-        if trace.ranks:
-            later.setdefault(trace.longest.settings.prompt_length, []).append((trace.name, trace.longest.tokens))
-    for number in reconciled:
-        choice = judge.judged_in_order[number]
-        for name, tokens in later.get(len(choice.prompt), ()):
-            if tokens[: len(choice.tokens)] == choice.tokens:
-                message = f"{name}, which has no response here, fits it too. Give every response, in the order sent."
-                doubted[number] = Reason("ambiguous_request", message)
-                break
-    return doubted
-
-
-def _check_request_count(asked: Sequence[Any], judge: Judge) -> None:
-    if asked and not any(request.custom_id for request in asked) and len(asked) != judge.responses:
-        raise MarkertraceError(
-            f"There are {len(asked)} requests and {judge.responses} responses. Give one --request for each, in order."
-        )

@@ -155,9 +155,9 @@ def budget_spent_by_prompt(history: History) -> Iterator[Finding]:
         return
     span = history.spans[0]
     due, spent = history.due(span), -span.first
-    # A template's own "<think>\n" costs a token or two. An open marker in an earlier turn is never meant to count.
+    # A template's own "<think>\n" costs one token. An open marker in an earlier turn is never meant to count.
     in_earlier_turn = not set(history.roles.get("turn_start", ())).isdisjoint(history.choice.prompt[span.first :])
-    if due and (in_earlier_turn or 0 < budget <= spent):
+    if due and (in_earlier_turn or 0 < budget <= spent > 1):
         yield Finding(
             "budget_spent_by_prompt",
             due[0],

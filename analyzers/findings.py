@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 from markertrace.analyzers import budget_findings as budget
 from markertrace.analyzers import rules
@@ -80,15 +80,23 @@ def forced_in_tool_call(history: History) -> Iterator[Finding]:
 def reasoning_exhausted(history: History) -> Iterator[Finding]:
     if history.ending not in ("max_tokens", "max_model_len") or not history.ends_in_reasoning:
         return
-    count, limit = len(history.tokens), history.settings.budget
-    if not any(at >= history.spans[-1].first for at in history.places("tool_start")):
-        yield Finding(
-            "reasoning_exhausted",
-            count - 1,
-            f"All {count} tokens that {history.ending} allowed were spent before any answer.",
-            f"{'Set' if limit is None else 'Lower'} thinking_token_budget to leave room for one, or turn thinking off.",
-            {"cap": history.ending, "tokens": count, "budget": limit},
-        )
+    count, spans = len(history.tokens), history.spans
+    # Tokens between a close and the next open marker were an answer.
+    answered = any(later.first - span.until > len(history.markers.start) for span, later in pairwise(spans))
+    if answered or any(at >= spans[-1].first for at in history.places("tool_start")):
+        return
+    advice = "Set thinking_token_budget to leave room for one, or turn thinking off."
+    if history.due(spans[-1]) and not history.forced:
+        advice = "The budget should have ended it; see the finding before this one. Or turn thinking off."
+    elif history.settings.budget is not None:
+        advice = "Lower thinking_token_budget or raise the cap, to leave room for one. Or turn thinking off."
+    yield Finding(
+        "reasoning_exhausted",
+        count - 1,
+        f"All {count} tokens that {history.ending} allowed were spent before any answer.",
+        advice,
+        {"cap": history.ending, "tokens": count, "budget": history.settings.budget},
+    )
 
 
 def missing_stop_token(history: History) -> Iterator[Finding]:
@@ -122,17 +130,20 @@ def text_split_mismatch(history: History, vocabulary: Vocabulary) -> Iterator[Fi
     first, last = max(span.first, 0), min([end if span.close is None else span.close, *history.places("tool_start")])
     reasoning, content = _bare(choice.reasoning), _bare(choice.content)
     thought = _bare(vocabulary.text(choice.tokens[first:last]))
-    answer = (
-        ""
-        if history.places("tool_start") or choice.has_tool_calls
-        else vocabulary.text(choice.tokens[span.until : end])
-    )
-    if thought not in reasoning:
-        index, problem = first, "puts the reasoning in content" if thought in content else "drops some of the reasoning"
-    elif _bare(answer) not in content:
+    calls = history.places("tool_start") or choice.has_tool_calls
+    answer = content if calls else _bare(vocabulary.text(choice.tokens[span.until : end]))
+    # What stands before the open marker may go to either field.
+    lead = _bare(vocabulary.text(choice.tokens[: max(first - len(history.markers.start), 0)]))
+    if reasoning not in (thought, lead + thought) and not (calls and reasoning.startswith(thought)):
+        index, problem = first, "drops or alters some of the reasoning"
+        if thought and thought in content:
+            problem = "puts the reasoning in content"
+        elif answer and reasoning.endswith(answer):
+            index, problem = span.until, "puts the answer in reasoning"
+    elif content not in (answer, lead + answer):
         index, problem = (
             span.until,
-            "puts the answer in reasoning" if _bare(answer) in reasoning else "drops some of the answer",
+            "puts the reasoning or its marker in content" if answer in content else "drops some of the answer",
         )
     else:
         return

@@ -39,29 +39,39 @@ class Judge:
         self._traces, self._rule_set, self._vocabulary, self._blocked = traces, rule_set, vocabulary, blocked
         self._asked = asked
         self._asked_by_id = {request.custom_id: request for request in asked if request.custom_id}
-        self.responses = 0
+        self._responses = self._paired = 0
         markers = {tuple(start.markers.natural_end) for start in traces.starts if start.markers}
         self._only_close = list(markers.pop()) if len(markers) == 1 else []
-        self.judged_in_order: list[Choice] = []
 
     def bodies(self, bodies: Sequence[Body], before: int) -> list[Outcome]:
         """`before` counts the bodies that came earlier."""
         outcomes = []
         for number, body in enumerate(bodies, start=before):
             for place, response in enumerate(read_responses(body)):
-                asked = self._asked_by_id.get(response.custom_id or "")
-                if not self._asked_by_id and self.responses < len(self._asked):
-                    asked = self._asked[self.responses]
-                self.responses += 1
+                asked = self._next_request(response.custom_id)
                 outcomes += [self._choice(choice, asked, number + place < FULL_ENTRIES) for choice in response.choices]
         return outcomes
 
+    def _next_request(self, custom_id: str | None) -> Asked | None:
+        self._responses += 1
+        if custom_id and self._asked_by_id:
+            asked = self._asked_by_id.get(custom_id)
+        else:
+            asked = self._asked[self._responses - 1] if self._responses <= len(self._asked) else None
+        self._paired += asked is not None
+        return asked
+
+    def request_mismatch(self) -> Reason | None:
+        """Ask once every response has been judged."""
+        if not self._asked or self._paired == self._responses == len(self._asked):
+            return None
+        counts = f"{len(self._asked)} requests and {self._responses} responses were read, and {self._paired} pair off"
+        return Reason("malformed_request", f"{counts}. Give one --request for each response, in order.")
+
     def _choice(self, choice: Choice, asked: Asked | None, full: bool) -> Outcome:
-        if self._traces.format == V1:
-            self.judged_in_order.append(choice._replace(content="", reasoning=""))
         try:
             if problem := self._blocked or choice.problem:
-                self._traces.skip()
+                self._traces.skip(choice)
                 raise Unreadable(*problem)
             trace = self._traces.match(choice)
         except Unreadable as error:

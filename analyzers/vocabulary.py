@@ -38,9 +38,20 @@ class Vocabulary:
         self._own_roles = roles_in(self._tokenizer.get_vocab()) if self._tokenizer else None
         self.has_text = self._tokenizer is not None
 
+    def check(self, starts: Sequence[ServerStart]) -> None:
+        """Another model's tokenizer would hide true findings and raise false ones."""
+        for start in starts if self._own_roles else ():
+            traced = set(self._roles_by_trace(start).get("turn_start", ()))
+            other_turns = traced and self._own_roles and traced.isdisjoint(self._own_roles["turn_start"])
+            if start.markers and (other_turns or not self.knows([*start.markers.start, *start.markers.forced_end])):
+                raise MarkertraceError(
+                    "The tokenizer lacks the trace's marker or turn ids, so it is another model's. Pass the served one."
+                )
+
     def roles(self, start: ServerStart) -> Roles:
-        if self._own_roles:
-            return self._own_roles
+        return self._own_roles or self._roles_by_trace(start)
+
+    def _roles_by_trace(self, start: ServerStart) -> Roles:
         traced: Roles = start.header.get("roles", {})
         if not self._family and any(traced.values()):
             return traced

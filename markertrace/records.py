@@ -18,6 +18,8 @@ PREFIX = b"%s%d " % (SENTINEL, VERSION)
 #: With its newline. Pipes, Slurm and container runtimes all carry this much in one piece.
 MAX_LINE = 899
 MAX_NAME = 96
+#: vLLM accepts any budget, and the worker clamps it to this.
+LARGEST_BUDGET = 2**31 - 1
 #: In place of a request's name, on records about the whole process.
 NO_REQUEST = "-"
 #: Ends the kind of a record whose JSON goes on in the next piece.

@@ -49,6 +49,8 @@ def check_config(config: Any) -> None:
             "Synthetic acceptance commits drafts whatever the budget stored. "
             f'Set rejection_sample_method to "standard", {_OR_OFF}.'
         )
+    if getattr(config.parallel_config, "enable_elastic_ep", False):
+        raise Refused(f"Elastic expert parallelism adds ranks that no gate has seen. Turn it off, {_OR_OFF}.")
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise Refused(f"Prefill context parallelism cannot be traced. Set its size to 1, {_OR_OFF}.")
 

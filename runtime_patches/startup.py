@@ -80,5 +80,7 @@ def _wait_for_ranks(advice: str) -> None:
     if world.world_size > 1:
         try:
             torch.distributed.monitored_barrier(world.cpu_group, RANK_WAIT, wait_all_ranks=True)
+        except ValueError:  # not a plain Gloo group, so it cannot be given a time limit
+            world.barrier()
         except RuntimeError:
             raise Refused(f"Another rank did not get through the tracer's start-up. {advice}") from None

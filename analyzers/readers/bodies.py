@@ -13,6 +13,7 @@ from markertrace.analyzers.readers.sources import Source, Tap
 
 _SSE_NOISE = (b":", b"event:", b"id:", b"retry:")
 _TITLE_LINES = 5
+_CHUNK = b'"chat.completion.chunk"'
 
 
 class Body(NamedTuple):
@@ -37,14 +38,21 @@ def read_bodies(source: Source, tap: Tap = len) -> Iterator[Body]:
             yield body
         for _ in blocks:  # the hash covers the whole file
             pass
-        if damage or not found:
-            message = damage[0] if damage else f"{source.name} holds {contents.describe(head)}, and no API response."
+        if damage:
+            yield Body(source.name, problem=Reason("malformed_response", damage[0]))
+        elif not found and b'"choices"' in head:
+            message = f"{source.name} has other text before its response, or has lost its start. Keep the JSON alone."
             yield Body(source.name, problem=Reason("malformed_response", message))
+        elif not found:
+            message = f"{source.name} holds no API response, but {contents.describe(head)}."
+            yield Body(source.name, problem=Reason("no_response", message))
     except Unreadable as error:
         yield Body(source.name, problem=error.reason)
 
 
 def _split(block: bytes) -> list[bytes]:
+    if b"}HTTP/" in block:  # `curl -i >> file` puts no newline after a body
+        block = re.sub(rb'\}(?=HTTP/[0-9.]+ [0-9]{3}[^"\n]{0,60}\n)', b"}\n", block)
     return block.splitlines() if b"\r" in block else block.split(b"\n")[:-1]
 
 
@@ -61,10 +69,10 @@ class _Splitter:
         while numbered := self._ahead or next(self._lines, None):
             self._ahead = None
             number, line = numbered[0], numbered[1].strip().removeprefix(b"\xef\xbb\xbf")
-            if not line or line.startswith(_SSE_NOISE):
+            if not line or line.startswith((*_SSE_NOISE, b"```")):
                 continue
-            if line.startswith(b"data:"):
-                yield from self._event(number, line[5:].strip())
+            if line.startswith((b"data:", b"[DONE]")) or (line[-1:] == b"}" and _CHUNK in line[:200]):
+                yield from self._event(number, line.removeprefix(b"data:").strip())
                 continue
             yield from self._end_stream()
             if line.startswith(b"HTTP/"):
@@ -102,15 +110,20 @@ class _Splitter:
     def _json(self, number: int, line: bytes) -> Body:
         """A line of JSON Lines, even one that is cut short, or else the start of a value on many lines."""
         self._ahead = next(((n, text) for n, text in self._lines if text.strip()), None)
-        alone = self._ahead is None or self._ahead[1].startswith((b'{"', b"data:", b"HTTP/"))
-        if line.startswith(b'{"') and (alone or line.endswith(b"}")):
+        alone = self._ahead is None or self._ahead[1].startswith((b'{"', b"data:", b"HTTP/", b"```"))
+        if line.startswith(b'{"') and (alone or line.endswith(b"}") or self._count):
             return self._body(number, text=line)
         ahead, self._ahead = self._ahead, None
         return self._body(number, text=self._rest(line + b"\n" + ahead[1] if ahead else line))
 
     def _rest(self, first: bytes) -> bytes:
         parts, size = [first], 0
-        for _, line in self._lines:
+        for number, line in self._lines:
+            if line.startswith(b"HTTP/"):
+                self._ahead = number, line
+                break
+            if line.startswith(b"```"):  # pasted from Markdown
+                break
             parts.append(line)
             if (size := size + len(line) + 1) > sources.MAX_LINE:
                 raise sources.past_limit(

@@ -17,14 +17,14 @@ _SLURM_PIECE = 1024
 _MAX_WRAPPERS = 8
 
 # Left as text and compiled on first use: a plain log needs few of them, and a replay's time is mostly start-up.
-_RECORD_START = rb"MARKERTRACE/[0-9]+ [0-9a-f]{8}\.|ANVIL_MARKER_TRACE [{\[]"
+_RECORD_START = rb"MARKERTRACE/[0-9]+ [0-9a-f]{8}\.|ANVIL_MARKER_TRACE +[{\[]|^ANVIL_MARKER_TRACE "
 _COLOUR = rb"\x1b\[[0-9;?]*[A-Za-z]"
 _RAY_REPEATS = rb" \[repeated [0-9]+x across cluster\].*"
 _CRI = rb"[0-9]{4}-[0-9-]+T\S+ (stdout|stderr) ([PF])(?: |\r?$)"
 _SLURM = rb" *([0-9]{1,7}): "
-_JOURNAL = rb'\w{3} [ 0-9][0-9] [0-9:.]{8,} \S+ \S+: |\{.*"MESSAGE"'
+_JOURNAL = rb'(?:\w{3} [ 0-9][0-9] [0-9:.]{8,}|[0-9-]{10}T\S+) \S+ \S+: |\{.*"MESSAGE"'
 _NEEDS_EVERY_LINE = b"|".join((_CRI, _SLURM, _JOURNAL, rb'\{ ?"(?:log|stream|time)" ?:'))
-_OPENS_A_JSON_STRING = rb'"\s*:\s*\[?\s*"|^\s*\[?\s*"'
+_OPENS_A_JSON_STRING = rb'(?:^|[:,=\[])\s*+"'
 _ENDS_AS_A_BARE_RECORD = rb' [a-p]{8}\s*$|ANVIL_MARKER_TRACE \{"'
 _JSON_STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _BYTE_ARRAY = rb'"MESSAGE" ?: ?(\[[0-9, ]+\])'
@@ -32,7 +32,7 @@ _BYTE_ARRAY = rb'"MESSAGE" ?: ?(\[[0-9, ]+\])'
 _LOSSES = {
     "ray": "Ray merged lines of {} that it took for repeats. Set RAY_DEDUP_LOGS=0.",
     "burst": "journald dropped a burst of {}. Set LogRateLimitIntervalSec=0 in the unit.",
-    "blob": "journalctl hid lines of {} as blob data. Export it with --all.",
+    "blob": "journalctl hid long or coloured lines of {}. Export it with --all.",
 }
 
 
@@ -77,7 +77,7 @@ class Carrier:
             return hits
         if b"Suppressed " in block and re.search(rb"Suppressed [0-9]+ messages", block):
             self._lost("burst")
-        if b" blob data]" in block:
+        if b" blob data]" in block or (b'"MESSAGE"' in block and re.search(rb'"MESSAGE" ?: ?null', block)):
             self._lost("blob")
         return hits if not self._pieces and _all_lines_are_whole(block) else list(enumerate(block.split(b"\n"), first))
 
@@ -103,7 +103,9 @@ class Carrier:
         if line.startswith(b"{") and b'"log"' in line and type(entry := _json(line)) is dict:
             text = entry.get("log")
             if type(text) is str and "stream" in entry:
-                return self._join((depth, str(entry["stream"])), _utf8(text), whole=text.endswith("\n"))
+                # Fluent Bit and Fluentd drop the newline, and may say in its place that the line is full.
+                whole = text.endswith("\n") or "F" in (entry.get("_p"), entry.get("logtag"))
+                return self._join((depth, str(entry["stream"])), _utf8(text), whole)
         if b'"MESSAGE"' in line and (numbers := re.search(_BYTE_ARRAY, line)):
             return [bytes(number & 0xFF for number in _json(numbers[1]) or ())]
         at = line.find(_IN_BOTH_SENTINELS)
@@ -132,10 +134,23 @@ class Carrier:
             if b" across cluster]" in record:
                 record = re.sub(_RAY_REPEATS, b"", record)
                 self._lost("ray")
-            yield record.rstrip()
+            yield _less_trailing_text(record.rstrip())
 
     def _lost(self, how: str) -> None:
         self.losses.setdefault(_LOSSES[how].format(self._source.name))
+
+
+def _less_trailing_text(record: bytes) -> bytes:
+    """Another writer's text can follow a whole record, where its newline was lost."""
+    if record.startswith(V1_SENTINEL):
+        try:
+            text = record.decode("latin-1")
+            return record if text[-1] == "}" else record[: json.JSONDecoder().raw_decode(text, len(V1_SENTINEL))[1]]
+        except (ValueError, RecursionError):
+            return record
+    ends = (found.end() for found in re.finditer(rb" [a-p]{8}", record[: records.MAX_LINE]))
+    sealed = record[-9:-8] == b" " and record[-8:] == records.checksum(record[:-9])
+    return record if sealed else next((record[:end] for end in ends if records.parse(record[:end])), record)
 
 
 def _bare_records(block: bytes) -> list[bytes]:
@@ -156,7 +171,7 @@ def _all_lines_are_whole(block: bytes) -> bool:
 
 
 def _strings_with_a_sentinel(line: bytes) -> list[bytes]:
-    found, at = [], max(line.find(b"{"), 0) if not line.lstrip().startswith((b'"', b"[")) else 0
+    found, at = [], 0
     string = re.compile(_JSON_STRING, re.DOTALL)
     while (at := line.find(b'"', at)) >= 0:
         match = string.match(line, at)

@@ -10,10 +10,10 @@ _MAGIC = {
     b"LPKSHHRH": "a binary journal; export it with journalctl --all",
 }
 _SIGNS = (
+    ((b"MARKERTRACE/", b"ANVIL_MARKER_TRACE"), "trace lines, which belong after --logs as the workers wrote them"),
     ((b'"choices"',), "an API response, which belongs after --response"),
     ((b'"messages"', b'"prompt"'), "an API request, which belongs after --request"),
     ((b'"analyzer_sha256"',), "a receipt"),
-    ((b"MARKERTRACE/", b"ANVIL_MARKER_TRACE"), "a worker log, which belongs after --logs"),
     ((b"(APIServer", b"(EngineCore", b"(Worker", b"vLLM", b"vllm"), "vLLM's own log lines"),
     ((b"<html", b"<!DOCTYPE", b"<!doctype"), "an HTML page"),
 )

@@ -38,8 +38,12 @@ class NativeTraces:
             raise Unreadable("ambiguous_request", f"{len(fits)} traced requests fit it. {advice}")
         return fits[0]
 
-    def skip(self) -> None:
+    def skip(self, choice: Choice) -> None:
         """Order plays no part in a match here."""
+
+    def doubts(self) -> Iterator[tuple[str, Reason]]:
+        """Each match was decided as it was made."""
+        return iter(())
 
     def every_trace(self) -> Iterator[Trace]:
         for name in self._logs.requests:
@@ -47,7 +51,7 @@ class NativeTraces:
                 yield self._trace(key, ranks)
 
     def _by_id(self, choice: Choice, response_id: str, digest: str) -> list[Trace]:
-        names = [records.request_name(name).encode() for name in _worker_names(choice, response_id)]
+        names = [records.request_name(name).encode() for name in dict.fromkeys(self._worker_names(choice, response_id))]
         named = [self._trace(key, ranks) for name in names for key, ranks in self._groups(name).items()]
         # One that no rank could be read of might have had any prompt.
         fits = [t for t in named if not t.ranks or any(r.settings.prompt_digest == digest for r in t.ranks.values())]
@@ -61,8 +65,23 @@ class NativeTraces:
             raise Unreadable(
                 "beam_search", "beam search picks its tokens in the API server, where they cannot be traced"
             )
-        advice = "Check that the log is from this run, and was saved after the response came."
+        advice = "Check that the log is from this run, was saved after the response came, and has not been rotated."
         raise self._no_trace(f"the logs hold no request with its id. {advice}")
+
+    def _worker_names(self, choice: Choice, response_id: str) -> list[str]:
+        """Each name that vLLM can have given this choice. A response does not say what its n was."""
+        number = choice.number
+        if choice.chat:
+            return [response_id] * ((number, choice.siblings) == (0, 1)) + [f"{number}_{response_id}"]
+
+        def traced(sample: int) -> int:
+            return len(self._groups(records.request_name(f"{sample}_{response_id}-0").encode()))
+
+        samples = [n for n in range(2, choice.siblings + 1) if choice.siblings % n == 0]
+        if len(samples) > 1 and traced(0) == 1:
+            # The id was used once, so a sample numbered n shows that n is too small.
+            samples = [n for n in samples if not traced(n)]
+        return [f"{response_id}-{number}", *(f"{number % n}_{response_id}-{number // n}" for n in samples)]
 
     def _by_content(self, choice: Choice, digest: str) -> list[Trace]:
         keys = [
@@ -121,17 +140,6 @@ class NativeTraces:
                 head = trace.longest.tokens[:_HEAD] if trace.ranks and trace.longest.ended and not trace.reasons else []
                 heads.setdefault(digests.pop() if len(digests) == 1 else "", []).append((key, head))
         return heads
-
-
-def _worker_names(choice: Choice, response_id: str) -> list[str]:
-    """Each name that vLLM can have given this choice. A response does not say what its n was."""
-    if choice.chat:
-        alone = [response_id] if (choice.number, choice.siblings) == (0, 1) else []
-        return [*alone, f"{choice.number}_{response_id}"]
-    samples = (n for n in range(2, choice.siblings + 1) if choice.siblings % n == 0)
-    return [f"{response_id}-{choice.number}"] + [
-        f"{choice.number % n}_{response_id}-{choice.number // n}" for n in samples
-    ]
 
 
 def _digest(pieces: list[Piece]) -> str:

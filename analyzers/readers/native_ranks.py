@@ -33,6 +33,8 @@ def read_rank(pieces: list[Piece]) -> RankTrace:
     for number, kind, body in whole_records(pieces):
         try:
             if builder is None:
+                if kind == b"lost":
+                    raise Unreadable("tracer_gave_up", f"gave it up: {field(loads(body), 'cause', str)}")
                 require(kind == b"request", "the first record is not of kind request")
                 builder = _Builder(read_settings(body))
             else:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from markertrace.analyzers.model import Reason
 from markertrace.analyzers.readers.bodies import read_bodies
 from markertrace.analyzers.readers.responses import values
 from markertrace.analyzers.readers.sources import Source
-from markertrace.analyzers.readers.strict_json import Malformed
-from markertrace.errors import MarkertraceError
+from markertrace.analyzers.readers.strict_json import Malformed, require
+from markertrace.records import LARGEST_BUDGET
 
 BUDGET_FIELD = "thinking_token_budget"
 #: vLLM's name, and those of other servers and APIs, which vLLM ignores without a word.
-_BUDGET_NAMES = (BUDGET_FIELD, "thinking_budget", "reasoning_budget", "max_thinking_tokens", "budget_tokens")
-_NOT_SETTINGS = ("tools", "response_format", "structured_outputs", "metadata")
+_BUDGET_NAMES = (
+    r"(?i)(?:^|\.)(?:(?:max_?)?(?:thinking|reasoning)_?(?:token_?)?(?:budget|tokens)(?:_?tokens)?"
+    r"|budget_tokens|reasoning\.max_tokens)$"
+)
+_SCHEMAS = ("tools", "response_format", "structured_outputs")
 
 
 class Asked(NamedTuple):
@@ -24,36 +29,36 @@ class Asked(NamedTuple):
     custom_id: str | None = None
 
 
-def read_requests(listed: Sequence[Source]) -> tuple[list[Asked], list[str]]:
-    """The requests, and each file's hash."""
+def read_requests(listed: Sequence[Source]) -> tuple[list[Asked], list[str], Reason | None]:
+    """The requests and each file's hash. One that is unusable loses their order, so then there is only a reason."""
     found: list[Asked] = []
-    hashes = []
+    hashes, problem = [], None
     for source in listed:
         digest = hashlib.sha256()
         for body in read_bodies(source, digest.update):
             try:
-                if body.problem or body.events:
-                    raise Malformed("it holds no JSON request")
+                require(not (body.problem or body.events), "it holds no JSON request")
                 found += map(_asked, values(body))
             except Malformed as error:
-                raise MarkertraceError(
-                    f"Cannot use {body.where} as --request: {error}. Pass the body as sent."
-                ) from None
+                message = f"{body.where} cannot be used as a request: {error}. Pass the body as it was sent."
+                problem = problem or Reason("malformed_request", message)
         hashes.append(digest.hexdigest())
-    return found, hashes
+    return [] if problem else found, hashes, problem
 
 
 def _asked(value: Any) -> Asked:
-    if type(value) is not dict or "choices" in value:
-        raise Malformed("it is not a request")
+    require(type(value) is dict, "it is not a JSON object")
     in_batch = type(value.get("body")) is dict and type(value.get("custom_id")) is str
-    budgets = sorted(_budgets(value["body"] if in_batch else value, ""), key=lambda asked: asked.path != BUDGET_FIELD)
-    return (budgets[0] if budgets else Asked(None, ""))._replace(custom_id=value["custom_id"] if in_batch else None)
+    body = value["body"] if in_batch else value
+    require(any(key in body for key in ("messages", "prompt", "token_ids")), "it has no messages and no prompt")
+    first = min(_budgets(body, ""), key=lambda asked: asked.path != BUDGET_FIELD, default=Asked(None, ""))
+    return first._replace(custom_id=value["custom_id"] if in_batch else None)
 
 
 def _budgets(settings: dict[str, Any], prefix: str) -> Iterator[Asked]:
     for key, value in settings.items():
-        if key in _BUDGET_NAMES and type(value) is int and 0 <= value < 1 << 63:
-            yield Asked(value, prefix + key)
-        elif type(value) is dict and key not in _NOT_SETTINGS:
-            yield from _budgets(value, f"{prefix}{key}.")
+        if type(value) is dict:
+            yield from _budgets(value, f"{prefix}{key}.") if key not in _SCHEMAS else ()
+        # vLLM checks the type only at the top level, so elsewhere 32.0 and "32" go through as well.
+        elif re.search(_BUDGET_NAMES, prefix + key) and (number := re.fullmatch(r"([0-9]{1,18})(\.0)?", str(value))):
+            yield Asked(min(int(number[1]), LARGEST_BUDGET), prefix + key)

@@ -44,7 +44,10 @@ def read_responses(body: Body) -> list[Response]:
         for value in _streams(body.events) if body.events else values(body):
             found.append(_response(value, body.where))
     except Malformed as error:
-        found.append(Response([Choice(body.where, problem=_malformed(body.where, error))]))
+        where = f"what follows response {len(found)} in {body.where}" if found else body.where
+        code, message = _malformed(where, error)
+        unread = " Any responses after that point were not read." if b"\n" in body.text or body.text[:1] == b"[" else ""
+        found.append(Response([Choice(body.where, problem=Reason(code, message + unread))]))
     return found
 
 
@@ -91,7 +94,7 @@ def _no_choices(value: dict[str, Any], where: str) -> Exception:
         message = f"{where} is from an API that returns no token ids. Use /v1/chat/completions or /v1/completions."
         return Unreadable("missing_field", message)
     if "messages" in value or "prompt" in value:
-        return Unreadable("malformed_response", f"{where} is a request, and belongs after --request.")
+        return Unreadable("no_response", f"{where} is a request, and belongs after --request.")
     return Malformed("it has no choices")
 
 

@@ -21,7 +21,7 @@ BLOCK = 1 << 20
 MAX_LINE = 256 << 20
 MAX_UNZIPPED = 256 << 30
 #: Logs shrink some tens of times. Past the allowance, a higher ratio is refused at once.
-MAX_RATIO, RATIO_ALLOWANCE = 500, 256 << 20
+MAX_RATIO, RATIO_ALLOWANCE = 500, 64 << 20
 STDIN = "-"
 
 PathLike = str | os.PathLike[str]
@@ -111,6 +111,7 @@ def _unzipped(chunks: Iterator[bytes], name: str, damaged: Callable[[str], objec
     import gzip
 
     stream, produced = _ChunkReader(chunks), 0
+    held: list[bytes] = []  # while the ratio is suspect, so that a bomb is refused before any of it is parsed
     try:
         with gzip.GzipFile(fileobj=stream) as file:
             while chunk := file.read1(BLOCK):
@@ -118,11 +119,15 @@ def _unzipped(chunks: Iterator[bytes], name: str, damaged: Callable[[str], objec
                 if produced > min(MAX_UNZIPPED, max(RATIO_ALLOWANCE, MAX_RATIO * stream.consumed)):
                     limits = f"{MAX_RATIO} times its size or {MAX_UNZIPPED >> 30} GiB"
                     raise past_limit(f"{name} unzips to more than the limit of {limits}")
-                yield chunk
+                held.append(chunk)
+                if produced <= MAX_RATIO * stream.consumed:
+                    yield from held
+                    held = []
     except (EOFError, OSError, zlib.error):
         damaged(f"{name} is a gzip file that is cut or damaged after {produced} bytes. Copy it again.")
         for _ in chunks:  # the hash covers the rest too
             pass
+    yield from held
 
 
 class _ChunkReader(io.RawIOBase):

@@ -22,6 +22,10 @@ from markertrace.analyzers.readers.v1_records import Begin, End, V1Line, V1Step
 from markertrace.records import occurrences
 
 DEFAULT_RANKS = (0, 1)
+_LIKELY_CAUSES = {
+    "missing_start": " If the log was rotated, pass the older files too, or raise the runtime's max-size.",
+    "missing_end": " The log was saved too soon, or the server died during this request.",
+}
 #: Request, then rank, then kind and step.
 Epoch = dict[int, "Ranks"]
 Ranks = dict[int, dict[tuple[str, int], V1Line]]
@@ -48,7 +52,8 @@ class V1Traces:
         device = "cuda" if receipts and not any(receipts) else None
         self.starts = [ServerStart(V1, V1, ranks or DEFAULT_RANKS, markers, device, {}, reasons, self._why_lost)]
         self._requests = self._in_order(epochs)
-        self._matched = 0
+        self._matched, self._unsure = 0, False
+        self._claims: dict[str, tuple[int, list[int]]] = {}
 
     def _sort(self, lines: list[V1Line]) -> list[Epoch]:
         """A receipt begins a new start. A start whose records conflict with none before it is a copy of those."""
@@ -63,8 +68,10 @@ class V1Traces:
                 self._problems.setdefault(line.request, []).append(line.content)
             else:
                 runs[-1].append(line)
+        runs = list(filter(None, runs))
+        self._restarted_after = max(line.request or 0 for line in runs[0]) if len(runs) > 1 else None
         epochs: list[Epoch] = [{}]
-        for run in filter(None, runs):
+        for run in runs:
             restarts = (run[0].kind, run[0].request) == ("request_start", 1)
             if restarts and any((known := _slot(epochs[-1], line)) and known.content != line.content for line in run):
                 epochs.append({})
@@ -90,9 +97,10 @@ class V1Traces:
             before += max(epoch, default=0)
         return requests
 
-    def skip(self) -> None:
-        """For a response that cannot be read, which still stands for one request."""
-        self._matched += 1
+    def skip(self, choice: Choice) -> None:
+        """For what cannot be judged. A refusal never reached a worker, and neither did a file that is no response."""
+        self._unsure = True
+        self._matched += choice.problem is None or choice.problem.code not in ("request_refused", "no_response")
 
     def match(self, choice: Choice) -> Trace:
         self._matched += 1
@@ -102,12 +110,32 @@ class V1Traces:
             message = f"it is response {self._matched}, and the logs hold no request {self._matched}."
             raise Unreadable("no_matching_trace", f"{message} Give responses in the order sent.{self._why_lost}")
         trace = self._trace(self._matched)
+        self._claims[trace.name] = self._matched, choice.tokens
         if trace.ranks and not trace.reasons and (problem := self._prompt_problem(self._matched, choice)):
             trace.reasons.append(Reason("prompt_mismatch", f"{problem}. Give responses in the order sent."))
         return trace
 
-    def unclaimed(self) -> Iterator[Trace]:
-        return (self._trace(place) for place in self._requests if place > self._matched)
+    def doubts(self) -> Iterator[tuple[str, Reason]]:
+        """Order is all that ties a response to its request. Unless they pair off exactly, it may be off by some."""
+        surplus = self._matched - max(self._requests, default=0)
+        if not (surplus or self._unsure):
+            return
+        advice = "Give one response for each request, in the order sent."
+        views = {trace.name: trace.longest for trace in self.every_trace() if trace.ranks}
+        alike: dict[tuple[int, ...], dict[tuple[tuple[int, ...], str], str]] = {}
+        for name, view in views.items():
+            twins = alike.setdefault((view.settings.prompt_length, *view.tokens[:1]), {})
+            twins.setdefault((tuple(view.tokens), view.seen), name)
+        for name, (place, tokens) in self._claims.items():
+            if surplus > 0 and self._restarted_after is not None and place > self._restarted_after:
+                message = "the logs hold several starts and fewer requests than there are responses."
+                yield name, Reason("ambiguous_request", f"{message} Analyze each start alone.")
+            elif name in views:
+                view, count = views[name], len(tokens)
+                for (committed, seen), other in alike.get((view.settings.prompt_length, *tokens[:1]), {}).items():
+                    if seen[:count] != view.seen[:count] and list(committed[:count]) == tokens:
+                        yield name, Reason("ambiguous_request", f"{other} fits it too, with other stores. {advice}")
+                        break
 
     def every_trace(self) -> Iterator[Trace]:
         return map(self._trace, self._requests)
@@ -126,7 +154,8 @@ class V1Traces:
             except Unreadable as error:
                 code, message = error.reason
                 cut = self._cut.get(number) or self._cut.get(None)
-                cause = (f" {cut.message}." if cut else "") + self._why_lost if code.startswith("missing") else ""
+                signs = (f" {cut.message}." if cut else "") + self._why_lost
+                cause = (signs or _LIKELY_CAUSES.get(code, "")) if code.startswith("missing") else ""
                 reasons.append(Reason(code, f"rank {rank} {message}.{cause}"))
         if len(markers) > 1:
             reasons.append(Reason("ranks_disagree", "the ranks have different marker ids"))

@@ -23,6 +23,8 @@ from markertrace.records import DECLINED, STORED, UNSEEN
 
 STORE = 1e9
 _USUAL_STEP = re.compile(rb'\{"schema":"marker-trace/v1","kind":"step","rank":([1-9]?[0-9]),')
+#: A cut record of these kinds has a whole copy or is missed later. Any other might have been a failure.
+_SHOWS_AS_A_GAP = rb'\{"schema": ?"marker-trace/v1", ?"kind": ?"(?:[rs]|gpu_selftest", ?"passed": ?true)'
 _STAGES = ("before_budget", "after_budget", "before_commit", "after_commit")
 
 
@@ -111,7 +113,8 @@ def _read(text: bytes, where: str) -> V1Line:
         reason = Reason(
             code, f"{where} {'contradicts itself' if type(error) is Contradiction else 'is malformed'}: {error}"
         )
-        return V1Line(where, "cut" if "cut short" in str(error) else "", request, None, 0, reason)
+        harmless = "cut short" in str(error) and re.match(_SHOWS_AS_A_GAP, text)
+        return V1Line(where, "cut" if harmless else "", request, None, 0, reason)
 
 
 def _selftest(record: Any, where: str) -> Reason | None:
@@ -194,7 +197,8 @@ def _committed(record: Any, rows: list[list[int]], length: int) -> list[int]:
     _agree(verified[: len(selected)] == selected, "verified_tokens and selected_tokens")
     _agree(selected[: len(tokens)] == tokens, "selected_tokens and committed")
     for key, count in (("counts_before_commit", len(selected)), ("counts_after_commit", len(tokens))):
-        _agree(integers(field(record, key, list), key, 2)[0] == count, f"{key} and the tokens")
+        kept, rejected = integers(field(record, key, list), key, 2)
+        _agree(kept == count and kept + rejected in (0, len(rows)), f"{key}, the tokens and the rows")
     _agree(not tokens or field(record, "last_sampled_token", int) == tokens[-1], "last_sampled_token and committed")
     return tokens
 
@@ -226,9 +230,9 @@ def _logits(record: Any, key: str, count: int) -> list[list[float | str]]:
 def _boundary(record: Any) -> tuple[tuple[int, ...], tuple[int, int] | None]:
     if not field(record, "boundary_enabled", bool):
         return (), None
-    _, prompt_length, _, _, cap, stop_count, _ = integers(record.get("boundary_metadata"), "boundary_metadata", 7)
+    enabled, prompt_length, _, _, cap, stop_count, _ = integers(record.get("boundary_metadata"), "boundary_metadata", 7)
     stop_ids = token_ids(record, "boundary_stop_tokens")
-    _agree(len(stop_ids) == stop_count, "boundary_metadata and boundary_stop_tokens")
+    _agree((enabled, stop_count) == (1, len(stop_ids)), "boundary_metadata and the other boundary fields")
     return tuple(stop_ids), (prompt_length, cap)
 
 

@@ -81,7 +81,7 @@ def describe(stay: Stay, markers: Markers) -> dict[str, Any]:
         "digest": records.prompt_digest(prompt),
         "open": _last(prompt, markers.start),
         "close": _last(prompt, markers.natural_end),
-        "budget": params.thinking_token_budget,
+        "budget": params.thinking_token_budget and min(params.thinking_token_budget, records.LARGEST_BUDGET),
         "max_tokens": params.max_tokens,
         "max_length": stay.max_length,
         "stop": sorted({params.eos_token_id, *(params.stop_token_ids or ())} - {None}),

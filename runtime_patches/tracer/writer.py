@@ -100,7 +100,10 @@ class Writer:
         stay.known_length = stay.prefill_length
         if not request.name:
             request.name, request.length = records.request_name(request.client_id), request.prompt_length
-            self._log.write_json(request, "request", describe(stay, self._markers))
+            try:
+                self._log.write_json(request, "request", describe(stay, self._markers))
+            except Exception as error:
+                self._close(request, f"fault while describing it: {error!r}")
         stay.prefill, stay.params = (), None
 
     def _take(self, collated: Collated) -> None:

@@ -76,6 +76,9 @@ RESPONSE_FORMS = {
     "sse": lambda rs: b"".join(map(sse, rs)),
     "curl -i": lambda rs: b"".join(HEAD + compact(r) + b"\n" for r in rs),
     "curl -i, streamed": lambda rs: b"".join(HEAD + sse(r) for r in rs),
+    "curl -i, appended": lambda rs: b"".join(HEAD + compact(r) for r in rs),
+    "curl -i, indented": lambda rs: b"".join(HEAD + json.dumps(r, indent=1).encode() for r in rs),
+    "fenced": lambda rs: b"".join(b"```json\n%s\n```\n" % json.dumps(r, indent=1).encode() for r in rs),
     "a title": lambda rs: b"Responses of the second try\n\n" + jsonl(rs),
 } | {name: lambda rs, wrap=wrap: wrap(jsonl(rs)) for name, wrap in BYTE_CARRIERS.items()}
 
@@ -103,7 +106,9 @@ def test_a_damaged_response_leaves_its_neighbour_alone(tmp_path, first, code):
 
 
 def test_an_http_error_is_a_refused_request(tmp_path):
-    (entry,) = requests_of(tmp_path, TWO.log, b"HTTP/1.1 502 Bad Gateway\r\n\r\n<html>upstream died</html>")
+    error = b"HTTP/1.1 502 Bad Gateway\r\n\r\n<html>upstream died</html>\n"
+    entry, following = requests_of(tmp_path, TWO.log, error + HEAD + compact(TWO.responses[0]))
+    assert following["status"] == "reconciled"
     assert entry["reasons"][0]["code"] == "request_refused"
     assert "502" in entry["reasons"][0]["message"]
 

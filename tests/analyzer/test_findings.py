@@ -3,8 +3,9 @@ import json
 import pytest
 
 from markertrace.analyzers.findings import CODES
+from markertrace.errors import MarkertraceError
 from markertrace.rehearsal.model import write_model
-from tests.traces import IDS, compact, findings, traced, verdicts
+from tests.traces import IDS, ROLES, compact, findings, traced, verdicts
 
 TWO = {"forced_end": "x1 x2", "natural_end": "x1 x2"}
 IN_BOTH_FORMATS = [
@@ -13,6 +14,8 @@ IN_BOTH_FORMATS = [
     ("r r r r r X a $", {"budget": None}, []),
     ("X! a $", {"budget": 0, "prompt": "O r"}, []),
     ("r r X! a a", {}, []),
+    ("r X a a O r", {"budget": None}, []),
+    ("X! a $", {"budget": 1, "prompt": "O r"}, []),
     ("r r r r r X a $", {}, [("budget_not_applied", 2)]),
     ("r X O r r r r $", {}, [("budget_not_applied", 5)]),
     ("r r 0! 0! 0! $!", {}, [("force_lost", 2)]),
@@ -67,6 +70,8 @@ def test_a_repeated_close_keeps_its_own_verdict():
     ("body", "advice"),
     [
         ({"chat_template_kwargs": {"thinking_token_budget": 2}}, "top level of the request"),
+        ({"metadata": {"thinkingTokenBudget": "2"}}, "top level of the request"),
+        ({"reasoning": {"max_tokens": 2.0}}, "top level of the request"),
         ({"thinking_token_budget": 2}, "router"),
     ],
 )
@@ -101,7 +106,9 @@ def test_presets_give_v1_logs_their_turn_ids(monkeypatch, family, opening, closi
         ({"reasoning": "\nxx", "content": "y "}, None),
         ({"reasoning_content": "xx", "content": "y"}, None),
         ({"content": "xx</think>y"}, "puts the reasoning in content"),
-        ({"reasoning": "x", "content": "y"}, "drops some of the reasoning"),
+        ({"reasoning": "x", "content": "y"}, "some of the reasoning"),
+        ({"reasoning": "xx", "content": "</think>y"}, "its marker in content"),
+        ({"reasoning": "xxy", "content": "y"}, "puts the answer in reasoning"),
         ({"reasoning": "xxy", "content": None}, "puts the answer in reasoning"),
     ],
 )
@@ -109,6 +116,20 @@ def test_text_that_the_parser_split_wrongly(tmp_path, monkeypatch, message, said
     vocabulary = json.loads((write_model(tmp_path) / "tokenizer.json").read_text())["model"]["vocab"]
     for word, token in {"O": 258, "X": 259, "r": vocabulary["x"], "a": vocabulary["y"]}.items():
         monkeypatch.setitem(IDS, word, token)
+    monkeypatch.setitem(ROLES, "turn_start", [256])
     evidence = traced("r r X! a $").with_response(lambda response: response["choices"][0].update(message=message))
     found = evidence.entry(tokenizer=str(tmp_path))["findings"]
     assert [(f["code"], said in f["message"]) for f in found] == ([("text_split_mismatch", True)] if said else [])
+
+
+def test_another_models_tokenizer_is_refused(tmp_path):
+    with pytest.raises(MarkertraceError, match="another model's"):
+        traced("r r X! a $").entry(tokenizer=str(write_model(tmp_path)))
+
+
+@pytest.mark.parametrize("text", ['{"messages":[', '{"name":"x"}', '{"messages":[]}\n{"messages":[]}'])
+def test_requests_that_cannot_be_used_are_a_reason_and_leave_the_verdict(tmp_path, text):
+    (tmp_path / "request").write_text(text)
+    receipt = traced("r r X! a $").receipt(requests=[tmp_path / "request"])
+    assert (receipt["status"], receipt["reasons"][0]["code"]) == ("unknown", "malformed_request")
+    assert receipt["requests"][0]["closes"][0]["verdict"] == "forced"

@@ -3,7 +3,7 @@
 import pytest
 
 from markertrace import records
-from tests.traces import Evidence, reasons, traced, verdicts
+from tests.traces import Evidence, ids, reasons, traced, verdicts
 
 HEALTHY = "r r X! a $"
 both_formats = pytest.mark.parametrize("v1", [False, True], ids=["ours", "v1"])
@@ -327,3 +327,52 @@ def test_a_newer_format_asks_for_an_upgrade():
     evidence = traced(HEALTHY)
     lines = [records.seal(line[:-10].replace(b"/1 ", b"/2 ", 1)) for line in evidence.lines]
     assert reasons(Evidence(lines, evidence.responses)) == ["unsupported_format"]
+
+
+def only_sure_verdicts(evidence):
+    return [[close["verdict"] for close in entry["closes"]] for entry in evidence.receipt()["requests"]]
+
+
+def test_in_v1_a_refused_request_takes_no_place_in_the_order():
+    evidence = traced(HEALTHY, True) + traced("r X a $", True, serial=2)
+    refused = Evidence(evidence.lines, [{"error": {"message": "too long"}}, *evidence.responses])
+    assert only_sure_verdicts(refused) == [[], ["forced"], ["sampled"]]
+
+
+def test_in_v1_twins_get_no_verdict_when_the_order_is_in_doubt():
+    forced, sampled = traced(HEALTHY, True), traced("r r X a $", True, serial=2, budget=9)
+    refused = Evidence([], [{"error": {"message": "an engine fault"}}])
+    assert only_sure_verdicts(refused + forced + sampled) == [[], ["unknown"], ["unknown"]]
+    assert only_sure_verdicts(forced + forced + sampled) == [["unknown"]] * 3  # a restart that looks like a copy
+    lost = Evidence([], forced.responses)
+    second_start = traced("r r X a $", True, budget=9) + traced(HEALTHY, True, serial=2)
+    assert only_sure_verdicts(forced + lost + second_start) == [["unknown"]] * 4
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b'{"schema":"marker-trace/v1","kind":"gpu_selftest","passed":false,"ste',
+        b'{"schema":"marker-trace/v1","kind":"inv',
+        b"null",
+    ],
+)
+def test_a_cut_v1_line_that_may_have_been_a_failure_is_unknown(rest):
+    evidence = traced(HEALTHY, True)
+    assert reasons(Evidence([*evidence.lines, b"ANVIL_MARKER_TRACE " + rest], evidence.responses)) == [
+        "malformed_record"
+    ]
+
+
+@pytest.mark.parametrize(("prompts", "n"), [(1, 4), (2, 2), (4, 1), (2, 3)])
+def test_each_choice_of_a_completion_finds_its_own_trace(prompts, n):
+    names = [f"{f'{i % n}_' * (n > 1)}cmpl-1-{i // n}" for i in range(prompts * n)]
+    each = [traced("r " * i + "X a $", id=name, serial=i + 1, budget=None) for i, name in enumerate(names)]
+    choices = [
+        {"index": i, "text": "", "token_ids": ids("r " * i + "X a $"), "finish_reason": "stop"}
+        for i in range(len(names))
+    ]
+    evidence = Evidence(
+        sum(each, Evidence([], [])).lines, [{"id": "cmpl-1", "prompt_token_ids": ids("O"), "choices": choices}]
+    )
+    assert only_sure_verdicts(evidence) == [["sampled"]] * len(names)

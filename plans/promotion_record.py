@@ -20,10 +20,10 @@ from markertrace.text import shorten
 ROLE, FIRST = "promotion", "promotions/promotion.json"
 State = Literal["switching", "promoted", "rolled_back", "rollback_failed"]
 _HEADINGS = {
-    "switching": "Switching",
+    "switching": "Switching to",
     "promoted": "Promoted",
-    "rolled_back": "Rolled back",
-    "rollback_failed": "ROLLBACK NOT VERIFIED. Look at the router now",
+    "rolled_back": "Rolled back from",
+    "rollback_failed": "ROLLBACK NOT VERIFIED. Clients may still be reaching",
 }
 
 
@@ -46,7 +46,7 @@ class Record(msgspec.Struct, tag_field="schema", tag="markertrace-promotion/1", 
     notes: list[str] = []
 
     def lines(self) -> Iterator[str]:
-        yield f"{_HEADINGS[self.state]}: {self.image} at revision {self.revision}"
+        yield f"{_HEADINGS[self.state]} {self.image} at revision {self.revision}"
         if self.cause:
             yield f"Cause: {self.cause}"
         for ran in self.commands:

@@ -24,7 +24,7 @@ ECHO = Case("echo", "Reply with exactly these words: harbour lights ahead", cont
 THINKING = Case(
     "thinking",
     "A tank holds 240 litres and starts empty. A pump adds 17 litres a minute, and a leak drains 5 litres a minute. "
-    "Work out after how many minutes it is full, check the result in a second way, and reply with the number.",
+    "Work out after how many minutes it is full, and check that in a second way. Reply with the number only.",
     contains="20",
 )
 REGRESSION = Case(

@@ -1,9 +1,9 @@
 """Capacity's figures against `vllm bench serve`: one server, the same kind of prompts, runs taken in turn."""
 
+import contextlib
+import io
 import json
 import statistics
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -15,7 +15,7 @@ from tests.qualify.rig import plan_like, run
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
-ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS = 3, 256, 4
+ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS = 5, 256, 4
 LEVELS = {1: 10, 8: 40}
 NAMES = ("p50_ttft_ms", "p95_ttft_ms", "p50_e2el_ms", "p95_e2el_ms", "output_throughput")
 
@@ -39,7 +39,7 @@ def ours(server, folder, concurrency):
 
 def theirs(server, folder, concurrency, sentences, seed):
     """On fresh prompts, as ours are in the prefix cache by now."""
-    dataset, saved = folder / f"prompts-{seed}.json", folder / f"figures-{seed}.json"
+    dataset = folder / f"prompts-{seed}.json"
     texts = (prompts.load(f"{seed} {n}", sentences) for n in range(LEVELS[concurrency]))
     dataset.write_text(json.dumps([{"conversations": [{"value": text}, {"value": "abcd"}]} for text in texts]))
     options = {
@@ -56,12 +56,14 @@ def theirs(server, folder, concurrency, sentences, seed):
         "temperature": 0,
         "percentile-metrics": "ttft,e2el",
         "metric-percentiles": "50,95",
-        "result-filename": saved,
     }
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", "--save-result"]
-    command += [*(f"--{name}={value}" for name, value in options.items())]
-    subprocess.run(command, env=server.environment(), check=True, stdout=subprocess.DEVNULL)
-    figures = json.loads(saved.read_text())
+    # The command's own entry point, in this process: its slow import would otherwise put a minute between two runs.
+    from vllm.benchmarks import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    serve.add_cli_args(parser := FlexibleArgumentParser())
+    with contextlib.redirect_stdout(io.StringIO()):
+        figures = serve.main(parser.parse_args(["--disable-tqdm", *(f"--{k}={v}" for k, v in options.items())]))
     assert (figures["completed"], figures["total_output_tokens"]) == (
         LEVELS[concurrency],
         LEVELS[concurrency] * OUTPUT_TOKENS,
@@ -69,7 +71,8 @@ def theirs(server, folder, concurrency, sentences, seed):
     return [figures[name] for name in NAMES]
 
 
-def test_the_figures_agree_within_the_noise(tmp_path):
+def test_the_figures_agree_within_the_noise(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
     # The first token is a letter: a marker would be swallowed by the parser, and the two would time different events.
     model = write_model(tmp_path / "model", replace(alphabet(), first="a"))
     runs = {concurrency: ([], []) for concurrency in LEVELS}

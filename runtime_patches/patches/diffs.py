@@ -11,8 +11,16 @@ from markertrace.runtime_patches.patches.trees import is_inside
 from markertrace.text import shorten
 
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
-_UNSUPPORTED = re.compile(r"GIT binary patch|Binary files |(rename|copy) from |deleted file mode |Only in .*: ")
-_NO_FILE = "/dev/null"
+_UNSUPPORTED = re.compile(
+    r"GIT binary patch|Binary files |(rename|copy) from |deleted file mode |Only in .*: "
+    r"|new file mode 1[26]0000|index \w+\.\.\w+ 1[26]0000"  # Links and submodules.
+)
+# `diff -N` dates a missing file at the epoch, in local time.
+_NO_FILE = re.compile(r"(---|\+\+\+) (/dev/null|.*\t(1970-01-01|1969-12-31) \d\d:\d\d:00)")
+_GIT_HEADER = re.compile(r"(old|new|new file) mode \d+$|index \w+\.\.\w+")
+# The id of git's empty blob, under SHA-1 and under SHA-256.
+_NEW_AND_EMPTY = re.compile(r"index 0+\.\.(e69de29|473a0f4)")
+_ONLY_TEXT = "A patch can only change or add text files"
 
 
 @dataclass(frozen=True)
@@ -61,26 +69,62 @@ def parse(text: str) -> tuple[FileDiff, ...]:
     files: dict[str, FileDiff] = {}
     while lines:
         line = lines.popleft()
-        if _UNSUPPORTED.match(line) or line.startswith(f"+++ {_NO_FILE}"):
-            raise _bad(f"says `{shorten(line)}`", "A patch can only change or add text files")
+        _require_supported(line)
         if _HUNK.match(line):
             raise _bad(f"has a hunk that follows no file or hunk: `{shorten(line)}`")
-        if line.startswith("--- ") and lines and lines[0].startswith("+++ ") and _NO_FILE not in lines[0]:
-            path = _path(lines.popleft())
-            if path in files:
-                raise _bad(f"changes {path} twice", "Squash it into one diff")
-            hunks = _hunks(lines, path)
-            files[path] = FileDiff(path, _NO_FILE in line, hunks)
+        change = None
+        if line.startswith("diff --git "):
+            change = _empty_file(line, lines)
+        elif line.startswith("--- ") and lines and lines[0].startswith("+++ "):
+            change = _file(line, lines.popleft(), lines)
+        if change and files.setdefault(change.path, change) is not change:
+            raise _bad(f"changes {change.path} twice", "Squash it into one diff")
+    if not files and "\x1b[" in text:
+        raise _bad("holds colour codes", "Write it with `git diff --no-color`")
     if not files:
         raise _bad("changes no file")
     return tuple(files.values())
 
 
-def _path(header: str) -> str:
-    given = header[4:].split("\t")[0].strip()
+def _require_supported(line: str) -> None:
+    if _UNSUPPORTED.match(line):
+        raise _bad(f"says `{shorten(line)}`", _ONLY_TEXT)
+
+
+def _file(old_header: str, new_header: str, lines: deque[str]) -> FileDiff:
+    if new_header.startswith("+++ /dev/null"):
+        raise _bad(f"deletes {shorten(old_header[4:])}", _ONLY_TEXT)
+    path = _path(new_header[4:])
+    hunks = _hunks(lines, path)
+    # Some builds date every file at the epoch, so the date alone does not show that a file is missing.
+    if _NO_FILE.match(new_header) and hunks[0].start == 0 and not any(hunk.new for hunk in hunks):
+        raise _bad(f"deletes {path}", _ONLY_TEXT)
+    creates = bool(_NO_FILE.match(old_header)) and not any(hunk.old or hunk.start for hunk in hunks)
+    return FileDiff(path, creates, hunks)
+
+
+def _empty_file(header: str, lines: deque[str]) -> FileDiff | None:
+    """git gives a new, empty file, such as a package's `__init__.py`, a header and no hunk."""
+    index = ""
+    while lines and _GIT_HEADER.match(lines[0]):
+        _require_supported(line := lines.popleft())
+        index = line if line.startswith("index ") else index
+    if not index or (lines and lines[0].startswith("--- ")):
+        return None
+    names = header.removeprefix("diff --git ").strip()
+    second = names[len(names) // 2 + 1 :]
+    if _NEW_AND_EMPTY.match(index):
+        return FileDiff(_path(second), creates=True, hunks=())
+    _require_supported(lines[0] if lines else "")
+    raise _bad(f"has no hunk for {shorten(second)}")
+
+
+def _path(name: str) -> str:
+    given = name.split("\t")[0].strip()
     path = given.removeprefix("b/")
     if path == given and not path.startswith("vllm/") and "/vllm/" in path:
-        path = path[path.index("/vllm/") + 1 :]
+        # A checkout is called vllm too, and the package holds no folder of that name.
+        path = path[path.rindex("/vllm/") + 1 :]
     if not (is_inside(path) and path.startswith("vllm/")):
         raise _bad(f"changes {shorten(given)}, which is outside vllm/")
     if path.startswith("vllm/markertrace-") or "/.wh." in path:

@@ -11,19 +11,20 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from markertrace.errors import MarkertraceError
+from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.patches.catalog import Patch
 from markertrace.runtime_patches.patches.compose import Outcome, compose
-from markertrace.runtime_patches.patches.ledger import LEDGER
-from markertrace.runtime_patches.patches.trees import folder_reader
+from markertrace.runtime_patches.patches.ledger import LEDGER, read_ledger
+from markertrace.runtime_patches.patches.trees import Reader, folder_reader, hash_of
 
 
 def apply(site_packages: Path, patches: Sequence[Patch], *, accept: bool = False) -> list[Outcome]:
     """With `accept`, also pins the hooked functions as the patches leave them."""
     read = folder_reader(site_packages)
     with _locked(site_packages / "vllm"):
+        _undo_killed_run(site_packages, read)
         result = compose(read, patches, accept=accept)
-        # The ledger goes last: a run that is killed then leaves a state that the next one completes.
+        # The ledger goes last: while it is staged, it tells the next run what a killed one had begun.
         paths = sorted(result.written, key=lambda path: path == LEDGER)
         try:
             # Also for patches that were there already, in case stale bytecode has been restored since.
@@ -46,6 +47,20 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def _undo_killed_run(site_packages: Path, read: Reader) -> None:
+    """A file that two patches changed fits neither, until it is put back."""
+    try:
+        begun = read_ledger(lambda path: read(str(_beside(Path(path), "new")))).expected()
+    except Refused:
+        return  # Killed while staging, before any file was replaced.
+    recorded = read_ledger(read).expected()
+    for path, digest in begun.items():
+        old = _beside(site_packages / path, "old")
+        if digest != recorded.get(path) and hash_of(read, path) == digest and old.exists():
+            _remove_bytecode(site_packages / path)
+            os.replace(old, site_packages / path)
 
 
 def _remove_bytecode(source: Path) -> None:

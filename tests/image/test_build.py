@@ -58,7 +58,7 @@ def test_the_result_is_the_base_with_one_more_layer_and_labels(rig, base, built)
 def test_python_loads_the_patched_code_over_an_unchecked_pyc(rig, base, site):
     def loads_the_fix(folder):
         code = importlib.machinery.SourceFileLoader("top_p", str(folder / TOP_P)).get_code("top_p")
-        return any("cut_from_max" in getattr(constant, "co_varnames", ()) for constant in code.co_consts)
+        return any("under_max" in getattr(constant, "co_varnames", ()) for constant in code.co_consts)
 
     naive = rig.unpack(rig.append(base, rig.layer({f"{SITE}/{TOP_P}": (site / TOP_P).read_bytes()}))) / SITE
     assert not loads_the_fix(naive)

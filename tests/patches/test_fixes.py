@@ -2,7 +2,9 @@
 
 import ast
 import json
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,9 +15,20 @@ from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import select
-from markertrace.runtime_patches.releases import MODEL_CONFIG, SUPPORTED
+from markertrace.runtime_patches.releases import MODEL_CONFIG, SUPPORTED, TOP_P
 from tests.patches.trees import markertrace, small_copy, whole_copy
 from tests.releases.environments import site_packages
+from tests.wheels import unpacked
+
+
+def test_split_top_p_keeps_the_forced_token_and_leaves_other_rows_as_they_were(tmp_path):
+    site = unpacked("0.32.0")
+    overlay.apply(small_copy("0.32.0", tmp_path), select(["split-top-p"]))
+    command = [sys.executable, "-m", "tests.patches.top_p_rows", site, site / TOP_P, tmp_path / TOP_P]
+    exact, stock, patched = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    assert patched[:3] == exact[:3]
+    assert patched[:-3] == stock[:-3]
+    assert (stock[-3:], patched[-3:]) == ([[]] * 3, [[7]] * 3)
 
 
 def generation_config(site, in_the_model, overrides):

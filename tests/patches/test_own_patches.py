@@ -1,6 +1,8 @@
 import codecs
 import difflib
 import json
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,7 @@ from tests.patches.trees import diff_of, edit, markertrace, small_copy, snapshot
 
 HEAD = "--- a/vllm/x.py\n+++ b/vllm/x.py\n"
 SMALL = HEAD + "@@ -1,3 +1,3 @@\n a\n \n-b\n+c\n"
+EPOCH = "1970-01-01 00:00:00.000000000 +0000"
 NEW_FILE = "--- /dev/null\n+++ b/vllm/extra/notes.py\n@@ -0,0 +1 @@\n+ANSWER = 42\n"
 
 
@@ -42,12 +45,55 @@ def test_a_diff_is_pinned_applied_and_watched(site):
     assert build.files[-2:] == ("vllm/__init__.py", "vllm/extra/notes.py")
 
 
+@pytest.mark.parametrize(
+    ("command", "added"),
+    [
+        (["git", "diff", "--no-index", "--no-prefix", "old", "new"], {"__init__.py": "", "notes.py": "X = 1\n"}),
+        (["diff", "-ruN", "old", "new"], {"notes.py": "X = 1\n"}),
+    ],
+)
+def test_new_files_arrive_from_real_tools(site, tmp_path, command, added):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "new/vllm/extra").mkdir(parents=True)
+    for name, text in added.items():
+        (tmp_path / "new/vllm/extra" / name).write_text(text)
+    manifest = pin(site, subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout)
+    markertrace("patch", "apply", manifest, "--site-packages", site)
+    assert {path.name: path.read_text() for path in (site / "vllm/extra").iterdir()} == added
+
+
+KILLED = """
+import os, sys
+from pathlib import Path
+from markertrace.runtime_patches.patches import catalog, overlay
+replace = os.replace
+os.replace = lambda source, target: os._exit(9) if target.suffix == ".json" else replace(source, target)
+overlay.apply(Path(sys.argv[1]), catalog.select(sys.argv[2:]))
+"""
+
+
+def test_a_killed_run_of_two_patches_to_one_file_is_completed(site, tmp_path):
+    manifest = pin(site, diff_of(site, TOP_P, "_SPLIT_ROUNDS = 5", "_SPLIT_ROUNDS = 6"), "--after", "split-top-p")
+    assert subprocess.run([sys.executable, "-c", KILLED, site, manifest, "split-top-p"]).returncode == 9
+    assert "_SPLIT_ROUNDS = 6" in (site / TOP_P).read_text()
+    for folder in (site, small_copy("0.32.0", tmp_path / "other")):
+        markertrace("patch", "apply", manifest, "split-top-p", "--site-packages", folder)
+    assert snapshot(site) == snapshot(tmp_path / "other")
+
+
+def test_a_killed_run_is_not_undone_over_a_newer_install(site):
+    assert subprocess.run([sys.executable, "-c", KILLED, site, "split-top-p"]).returncode == 9
+    newer = (small_copy("0.35.0", site) / TOP_P).read_bytes()
+    assert "not needed" in markertrace("patch", "apply", "split-top-p", "--site-packages", site)
+    assert (site / TOP_P).read_bytes() == newer
+
+
 def test_a_patch_composes_on_top_of_another_in_the_same_file(site):
     manifest = pin(site, diff_of(site, TOP_P, "_SPLIT_ROUNDS = 5", "_SPLIT_ROUNDS = 6"), "--after", "split-top-p")
     assert "mine does not fit" in markertrace("patch", "apply", manifest, "--site-packages", site, exit=1)
     for _ in range(2):
         markertrace("patch", "apply", manifest, "split-top-p", "--site-packages", site)
-    assert all(text in (site / TOP_P).read_text() for text in ("_SPLIT_ROUNDS = 6", "cut_from_max"))
+    assert all(text in (site / TOP_P).read_text() for text in ("_SPLIT_ROUNDS = 6", "under_max"))
     assert identify(site).patches == ("split-top-p", "mine")
 
 
@@ -101,6 +147,9 @@ def test_a_diff_that_breaks_the_python_is_not_pinned(site):
         SMALL.replace("\n \n", "\n\n").encode(),
         SMALL.replace("-1,3 +1,3", "-40,3 +40,3").encode(),
         SMALL.replace("a/", "").replace("b/vllm/x.py", "/srv/new/vllm/x.py\t2026-01-01 10:00:00").encode(),
+        SMALL.replace("b/vllm/", "/src/vllm/vllm/").encode(),
+        SMALL.replace("x.py\n", f"x.py\t{EPOCH}\n").encode(),
+        f"diff --git a/vllm/y b/vllm/y\nold mode 100644\nnew mode 100755\n{SMALL}".encode(),
         f"From 1 Mon\nSubject: [PATCH] x\n\n---\n x.py | 2\n\ndiff --git a b\nindex 1..2\n{SMALL}-- \n2.43\n".encode(),
     ],
 )
@@ -123,6 +172,11 @@ def test_diffs_are_read_as_tools_and_editors_save_them(content, tmp_path):
         (SMALL.replace("b/vllm/", "b/tests/vllm/"), "outside vllm/"),
         (SMALL.replace("x.py", "markertrace-patches.json"), "reserved name"),
         (SMALL.replace("b/vllm/x.py", "/dev/null"), "only change or add"),
+        (SMALL + "diff --git a/vllm/y b/vllm/y\nindex 1a..2b 100644\n", "has no hunk for b/vllm/y"),
+        ("diff --git a b\nnew file mode 120000\nindex 0..1\n" + NEW_FILE, "only change or add"),
+        ("diff --git a b\nindex 1..2 100644\nBinary files a and b differ\n", "only change or add"),
+        (f"--- a/vllm/x.py\n+++ b/vllm/x.py\t{EPOCH}\n@@ -1 +0,0 @@\n-a\n", "deletes vllm/x.py"),
+        ("".join(f"\x1b[1m{line}\x1b[m\n" for line in SMALL.splitlines()), "--no-color"),
         (SMALL + "diff --git a b\nrename from vllm/y.py\n", "only change or add"),
         (SMALL + "Binary files a/vllm/y.so and b/vllm/y.so differ\n", "only change or add"),
     ],

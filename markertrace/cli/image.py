@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import posixpath
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.outputs import require_new, write_new
 from markertrace.runtime_patches.image import receipts, references
-from markertrace.runtime_patches.image.attest import attest, attest_from_base
+from markertrace.runtime_patches.image.attest import attest, attest_from_base, labelled_base, labelled_patches
 from markertrace.runtime_patches.image.build import build, write_context
 from markertrace.runtime_patches.image.receipts import Attestation, BuildReceipt, BuildRefusal, Reason
 from markertrace.runtime_patches.image.recipe import Recipe
@@ -75,14 +76,16 @@ def build_command(
     _emit(content, None if path.is_file() and path.read_bytes() == content else path, as_json)
     if not as_json:
         made = ("image", receipt.image.name) if receipt.image else ("context", f"{context}/Containerfile")
-        _show([made, *_rows(receipt), ("revision", receipt.revision), ("receipt", str(path))])
+        paths = {posixpath.join(each.vllm_root, file) for each in receipt.platforms for file in each.changes}
+        changed = [("changed", file) for file in sorted(paths)]
+        _show([made, *_rows(receipt), *changed, ("revision", receipt.revision), ("receipt", str(path))])
 
 
 def attest_command(
     image: Annotated[str, typer.Argument(help="A registry's image, a local image id, or a `docker save` archive.")],
     more: MorePatches = None,
     receipt: Annotated[Path | None, typer.Option(help="The receipt that `image build` wrote.")] = None,
-    base: Annotated[str | None, typer.Option(help=f"Instead, compose the layer again on: {_BASE_HELP}")] = None,
+    base: Annotated[str | None, typer.Option(help=f"{_BASE_HELP} [default: the label's]")] = None,
     patch: Patches = None,
     output: Annotated[Path | None, typer.Option(help="Write the attestation here.")] = None,
     platform: Platforms = None,
@@ -91,9 +94,9 @@ def attest_command(
     insecure: Insecure = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show that an image is its base plus exactly the patch layer."""
-    if (receipt is None) == (base is None) or (receipt and (patch or more or platform or vllm_root or accept)):
-        raise MarkertraceError("Say what the image should be: give either --receipt FILE, or --base and --patch.")
+    """Show that an image is its base plus exactly the patch layer. Without a receipt, the layer is composed again."""
+    if (receipt and (base or patch or platform or vllm_root or accept)) or (more and not patch):
+        raise MarkertraceError("Name one image, and give either --receipt FILE, or --base and --patch.")
     if output:
         require_new(output)
     registry = Registry(insecure=insecure)
@@ -102,9 +105,12 @@ def attest_command(
         with open_source(references.parse(image), registry) as source:
             result = attest(source, *expected)
     else:
-        pinned, recipe = references.parse_base(str(base)), _recipe(patch, more, platform, vllm_root, accept)
-        with open_source(references.parse(image), registry) as source, open_source(pinned, registry) as original:
-            result = attest_from_base(source, original, recipe)
+        pinned = references.parse_base(base) if base else None
+        with open_source(references.parse(image), registry) as source:
+            names = [*patch, *(more or ())] if patch else labelled_patches(source)
+            recipe = Recipe(select(names), platform or (), vllm_root, accept)
+            with open_source(pinned or references.parse_base(labelled_base(source)), registry) as original:
+                result = attest_from_base(source, original, recipe)
     _emit(receipts.encode(result), output, as_json)
     if not as_json:
         _show([(result.status, result.image.name), *_rows(result), *((r.code, r.message) for r in result.reasons)])

@@ -2,12 +2,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from markertrace.cli.image import Accept, Insecure, Root
 from markertrace.errors import MarkertraceError
 from markertrace.outputs import require_new, write_new
 from markertrace.runtime_patches.image import references
@@ -26,7 +27,6 @@ from markertrace.text import printable
 _BUILD = "A wheel, a source tree, a site-packages folder, an environment or a pinned image."
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Accept = Annotated[bool, typer.Option("--accept", help="Pin hooked functions that differ from every listed release.")]
 Folder = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds vllm/.")]
 
 
@@ -43,7 +43,11 @@ def list_command(as_json: AsJson = False) -> None:
     """List the shipped patches, in the order that they compose."""
     patches = catalog().values()
     if as_json:
-        rows = [{"name": p.name, "digest": p.digest, "releases": p.releases, "summary": p.summary} for p in patches]
+        rows = [
+            {"name": p.name, "digest": p.digest, "releases": p.releases, "summary": p.summary}
+            | (dataclasses.asdict(p) if isinstance(p, SourcePatch) else {})
+            for p in patches
+        ]
         _print_json({"schema": "markertrace-patch-list/1", "patches": rows})
         return
     for patch in patches:
@@ -53,13 +57,15 @@ def list_command(as_json: AsJson = False) -> None:
 def check_command(
     build: Annotated[str | None, typer.Argument(help=f"{_BUILD} [default: this Python's vLLM]")] = None,
     site_packages: Annotated[str | None, typer.Option(metavar="DIR", help="The same as BUILD.")] = None,
+    vllm_root: Root = None,
+    insecure: Insecure = False,
     accept: Accept = False,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a vLLM can be traced. Needs no GPU and no torch."""
     if build and site_packages:
         raise MarkertraceError("Two builds were named. Give BUILD or --site-packages, not both.")
-    target = _open(build or site_packages)
+    [target] = _open(build or site_packages, Registry(insecure=insecure), vllm_root, platforms=1)
     if accept:
         if target.folder is None:
             raise MarkertraceError(
@@ -95,6 +101,8 @@ def pin_command(
     output: Annotated[Path, typer.Option(help="The manifest to write.")],
     name: Annotated[str | None, typer.Option(help="[default: the manifest's file name]")] = None,
     after: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Pin on top of this patch.")] = None,
+    vllm_root: Root = None,
+    insecure: Insecure = False,
 ) -> None:
     """Pin a diff of your own to the hashes of the files that it changes."""
     require_new(output)
@@ -105,21 +113,28 @@ def pin_command(
     text = "\n".join(fix.diff) if isinstance(fix, SourcePatch) else pinning.read_diff(Path(diff))
     earlier = select(after or ())
     paths = [change.path for change in diffs.parse(text)] + [path for patch in earlier for path in patch.paths]
-    builds = [(t.version, compose(t.read, earlier).read) for t in (_open(build, paths) for build in against)]
+    opened = (target for build in against for target in _open(build, Registry(insecure=insecure), vllm_root, paths))
+    builds = [(target.version, compose(target.read, earlier).read) for target in opened]
     patch = pinning.pin(name, text, max([pinning.OWN_ORDER, *(p.order + 1 for p in earlier)]), builds)
     write_new(output, patch.encode())
-    print(printable(f"{patch.name}: pinned to {', '.join(patch.releases)} in {output}, as {patch.digest}"))
+    print(
+        printable(f"{patch.name}: pinned to {', '.join(dict.fromkeys(patch.releases))} in {output}, as {patch.digest}")
+    )
 
 
-def _open(build: str | None, paths: Collection[str] = ()) -> Target:
+def _open(
+    build: str | None, registry: Registry, root: str | None, paths: Collection[str] = (), platforms: int | None = None
+) -> Iterator[Target]:
+    """An index is one build for each of its platforms."""
     if build is None or not references.names_an_image(build):
-        return targets.open_target(Path(build) if build else None)
-    with open_source(references.parse_base(build), Registry()) as source:
-        image = source.images[0]
-        vllm = find_vllm(image, paths)
-        if recorded := read_ledger(vllm.read).expected():
-            vllm = find_vllm(image, {*paths, *recorded})
-    return Target(f"{source.name} ({image.platform})", vllm.read)
+        yield targets.open_target(Path(build) if build else None)
+        return
+    with open_source(references.parse_base(build), registry) as source:
+        for image in source.images[:platforms]:
+            vllm = find_vllm(image, paths, root=root)
+            if recorded := read_ledger(vllm.read).expected():
+                vllm = find_vllm(image, {*paths, *recorded}, root=root)
+            yield Target(f"{source.name} ({image.platform})", vllm.read)
 
 
 def _describe(result: Check) -> list[str]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from markertrace.errors import Refused
+from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.image import receipts
 from markertrace.runtime_patches.image.images import Image, Source, verify
 from markertrace.runtime_patches.image.layer import listing
 from markertrace.runtime_patches.image.receipts import Attestation, BuildReceipt, Pinned, PlatformBuild, Reason
 from markertrace.runtime_patches.image.recipe import Recipe, prepare, receipt_of
+from markertrace.runtime_patches.patches.catalog import catalog
+from markertrace.text import shorten
 
 
 def attest(source: Source, receipt: BuildReceipt, receipt_sha256: str | None) -> Attestation:
@@ -38,6 +40,27 @@ def attest_from_base(source: Source, base: Source, recipe: Recipe) -> Attestatio
     """Takes nobody's word: composes the layer again. Only the revision label goes unchecked."""
     revision = source.images[0].labels.get(receipts.REVISION, "")
     return attest(source, receipt_of(base, prepare(base, recipe, revision), None), None)
+
+
+def labelled_base(source: Source) -> str:
+    name = source.images[0].labels.get(receipts.BASE_NAME)
+    if name is None:
+        raise MarkertraceError(
+            f"No label of {source.name} names a base in a registry. Give --receipt FILE, or --base and --patch."
+        )
+    return name
+
+
+def labelled_patches(source: Source) -> list[str]:
+    """Only shipped ones: a label must not choose which of the user's files is read."""
+    labels = " ".join(image.labels.get(receipts.PATCHES, "") for image in source.images)
+    names = list(dict.fromkeys(entry.partition("@")[0] for entry in labels.split() if entry != "none"))
+    if own := [name for name in names if name not in catalog()]:
+        raise MarkertraceError(
+            f"{source.name} has the patch {shorten(own[0])}, which is not a shipped one. "
+            "Give --receipt FILE, or name every patch and manifest in --patch."
+        )
+    return names
 
 
 def _agrees_with_its_labels(receipt: BuildReceipt) -> bool:

@@ -7,6 +7,7 @@ import gzip
 import hashlib
 import io
 import json
+import posixpath
 import shutil
 import tarfile
 import tempfile
@@ -73,6 +74,13 @@ class Image:
     @property
     def labels(self) -> dict[str, str]:
         return dict(self.settings.get("Labels") or {})
+
+    def folders_in(self, variable: str) -> list[str]:
+        """The folders that an environment variable such as PYTHONPATH lists, as Python resolves them."""
+        environment = dict(str(entry).partition("=")[::2] for entry in self.settings.get("Env") or ())
+        listed = environment[variable].split(":") if environment.get(variable) else []
+        here = str(self.settings.get("WorkingDir") or "")
+        return [plain(posixpath.normpath(posixpath.join("/", here, folder))) for folder in listed]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def layer_files(written: Mapping[str, bytes], base: Image, vllm: Installation) -
         if name.endswith(".py") and vllm.path(name) in vllm.files:
             # An unchecked-hash .pyc in any lower layer would keep the stock code running. Python passes over
             # an empty one, and unlike a whiteout, an empty file also survives `docker build`.
-            files.update(dict.fromkeys(_bytecode(vllm.path(name), base), b""))
+            files.update(dict.fromkeys(_bytecode(vllm.path(name), base, vllm), b""))
     if INSTALLED in written and vllm.site_packages not in (None, vllm.root):
         files[f"{vllm.site_packages}/markertrace.pth"] = f"/{vllm.root}\n".encode()
     return dict(sorted(files.items()))
@@ -60,13 +60,11 @@ def listing(layer: Layer) -> dict[str, str]:
     return {path: what for path, what in found.items() if what != "a folder" or path not in parents}
 
 
-def _bytecode(source: str, base: Image) -> Iterator[str]:
+def _bytecode(source: str, base: Image, vllm: Installation) -> Iterator[str]:
     folder, name = posixpath.split(source)
-    caches = [f"{folder}/__pycache__"]
-    for variable in base.settings.get("Env") or ():
-        key, _, prefix = str(variable).partition("=")
-        if key == "PYTHONPYCACHEPREFIX" and prefix.startswith("/"):
-            caches.append(plain(posixpath.normpath(f"{prefix}/{folder}")))
+    # Only where the base has bytecode: to invent /tmp/cache, the layer would have to invent /tmp's mode too.
+    prefixed = {posixpath.join(prefix, folder) for prefix in base.folders_in("PYTHONPYCACHEPREFIX")} & vllm.compiled
+    caches = [f"{folder}/__pycache__", *prefixed]
     named = re.search(r"/python3\.(\d+t?)/", source)
     for cache in caches:
         for python in [f"3{named[1].rstrip('t')}"] if named else _PYTHONS:

@@ -12,6 +12,7 @@ import msgspec
 from markertrace.errors import MarkertraceError
 from markertrace.runtime_patches.image.images import Digest, Image
 from markertrace.runtime_patches.patches.compose import Outcome
+from markertrace.runtime_patches.patches.ledger import Change
 from markertrace.runtime_patches.patches.manifests import read_small
 from markertrace.runtime_patches.patches.trees import sha256
 
@@ -51,6 +52,8 @@ class PlatformBuild(msgspec.Struct):
     labels: dict[str, str]
     layer: Digest
     files: dict[str, str]
+    changes: dict[str, Change] = {}
+    """vLLM's own files, in the base and in the result."""
 
 
 class BuildReceipt(msgspec.Struct, tag_field="schema", tag=BUILD_SCHEMA):

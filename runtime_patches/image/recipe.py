@@ -21,10 +21,10 @@ from markertrace.runtime_patches.image.receipts import BaseLayer, BuildReceipt, 
 from markertrace.runtime_patches.image.scan import INSTALLED, Installation, find_vllm
 from markertrace.runtime_patches.patches.catalog import Patch, fixes
 from markertrace.runtime_patches.patches.compose import compose
-from markertrace.runtime_patches.patches.ledger import LEDGER, Ledger, read_accepted
+from markertrace.runtime_patches.patches.ledger import LEDGER, Change, Ledger, read_accepted
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 from markertrace.runtime_patches.patches.payload import Payload
-from markertrace.runtime_patches.patches.trees import sha256
+from markertrace.runtime_patches.patches.trees import hash_of, sha256
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,10 @@ def _prepare(source: Source, image: Image, recipe: Recipe, revision: str) -> Pre
         labels=labels,
         layer=digest_of(tar),
         files={path: sha256(content) for path, content in files.items()},
+        changes={
+            path: Change(hash_of(vllm.read, path), hash_of(result.read, path))
+            for path in sorted({change.path for change in changes} & set(result.written))
+        },
     )
     return Prepared(image, tar, record)
 

@@ -46,7 +46,8 @@ Reference = Remote | LocalId | Path
 
 def names_an_image(text: str) -> bool:
     """For arguments that may also be a wheel or a folder."""
-    return text.endswith(_ARCHIVES) or (not Path(text).exists() and ("@sha256:" in text or text.startswith("sha256:")))
+    named = "sha256:" in text or _IMAGE_ID.fullmatch(text) or (":" in text and _REFERENCE.fullmatch(text[:512]))
+    return text.endswith(_ARCHIVES) or bool(named and not Path(text).exists())
 
 
 def parse(text: str) -> Reference:
@@ -65,7 +66,7 @@ def parse_base(text: str) -> Reference:
         tag = shlex.quote(text)
         raise Refused(
             f"The base {text} is a tag, and a tag can move. Get its digest with `crane digest {tag}` and pass "
-            f"--base {base.repository}@sha256:... For an image that is only on this machine, pass the id from "
+            f"{base.repository}@sha256:... instead. For an image that is only on this machine, pass the id from "
             f"`docker image inspect --format '{{{{.Id}}}}' {tag}`."
         )
     return base

@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -23,7 +23,7 @@ from markertrace.runtime_patches.patches.trees import sha256
 from markertrace.runtime_patches.releases import WATCHED_FILES
 
 INSTALLED = "markertrace/__init__.py"
-_CACHE_SCHEMA = "markertrace-layer-scan/1"
+_CACHE_SCHEMA = "markertrace-layer-scan/2"
 _DIST_INFO = re.compile(r"(.*-packages)/vllm-[^/]+\.dist-info/METADATA")
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 
@@ -40,6 +40,8 @@ class _Findings(msgspec.Struct):
     hidden: list[str] = []
     """Paths whose contents in lower layers this one removes."""
     folders: dict[str, Ownership] = {}
+    compiled: set[str] = set()
+    """Folders outside `__pycache__` that hold bytecode for a wanted file's package."""
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Installation:
     """The folder that holds vllm/."""
     files: dict[str, bytes | None] = field(default_factory=dict)
     folders: dict[str, Ownership] = field(default_factory=dict)
+    compiled: set[str] = field(default_factory=set)
 
     def path(self, name: str) -> str:
         return posixpath.join(self.root, name)
@@ -76,6 +79,7 @@ def find_vllm(
     """Goes down until it has the watched files and those `needed`. Those `probed` are taken if they are met."""
     needed = {*WATCHED_FILES, *needed}
     wanted = sorted({*needed, *probed, LEDGER, ACCEPTED, INSTALLED, VERSION_FILE})
+    python_path = image.folders_in("PYTHONPATH")
     seen = Installation()
     hidden: tuple[str, ...] = ()
     for layer in reversed(image.layers):
@@ -83,10 +87,12 @@ def find_vllm(
         visible = {path: content for path, content in findings.files.items() if not f"/{path}/".startswith(hidden)}
         seen.files = {**visible, **seen.files}
         seen.folders = {**findings.folders, **seen.folders}
+        seen.compiled |= findings.compiled
         hidden += tuple(posixpath.join("/", path, "") for path in findings.hidden)
-        if _is_enough(seen, needed, root):
+        # A vLLM at the head of PYTHONPATH is the one that runs, in whichever layer it lies.
+        if _is_enough(seen, needed, next(iter(python_path), None) if root is None else root):
             break
-    seen.root = _only_root(seen, root)
+    seen.root = _only_root(seen, root, python_path)
     return seen
 
 
@@ -105,9 +111,10 @@ def _roots(seen: Installation) -> list[str]:
     return sorted({plain(p.removesuffix(n)) for p in seen.files for n in WATCHED_FILES if f"/{p}".endswith(f"/{n}")})
 
 
-def _only_root(seen: Installation, asked: str | None) -> str:
+def _only_root(seen: Installation, asked: str | None, python_path: Sequence[str]) -> str:
     roots = _roots(seen)
-    fitting = [r for r in roots if r == plain(asked)] if asked is not None else list(filter(_is_site, roots)) or roots
+    imported = [folder for folder in python_path if folder in roots][:1] or list(filter(_is_site, roots)) or roots
+    fitting = imported if asked is None else [r for r in roots if r == plain(asked)]
     if len(fitting) == 1:
         return fitting[0]
     if not roots:
@@ -140,6 +147,7 @@ def _cached_scan(layer: Layer, wanted: list[str]) -> _Findings:
 
 def _scan(layer: Layer, wanted: list[str]) -> _Findings:
     endings = tuple(f"/{name}" for name in wanted)
+    packages = tuple(f"/{posixpath.dirname(name)}" for name in wanted if name.endswith(".py"))
     findings = _Findings()
     for path, member, tar in entries(layer):
         folder, name = posixpath.split(path)
@@ -154,8 +162,12 @@ def _scan(layer: Layer, wanted: list[str]) -> _Findings:
             findings.files[path] = stream.read() if stream else linked
         elif _DIST_INFO.fullmatch(path):
             findings.files[path] = b""
+        elif name.endswith(".pyc") and folder.endswith(packages):
+            findings.compiled.add(folder)
         elif member.issym():
             findings.hidden.append(path)
-    parents = {str(parent) for path in findings.files for parent in PurePosixPath(path).parents}
+    caches = [f"{posixpath.dirname(path)}/__pycache__" for path in findings.files]
+    inner = [PurePosixPath(folder) for folder in (*caches, *findings.compiled)]
+    parents = {str(parent) for folder in inner for parent in (folder, *folder.parents)}
     findings.folders = {path: owner for path, owner in findings.folders.items() if path in parents}
     return findings

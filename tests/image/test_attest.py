@@ -59,6 +59,20 @@ def test_a_reviewer_needs_no_receipt(rig, small_base, image):
     )
 
 
+def test_the_labels_say_what_to_compose_again_and_are_not_taken_on_trust(rig, small_base, small_built, image):
+    found = json.loads(rig.markertrace("image", "attest", image, "--json"))
+    assert (found["status"], found["base"], found["patches"]) == (
+        "passed",
+        *map(small_built[0].get, ("base", "patches")),
+    )
+    assert rig.markertrace("image", "attest", image, "--base", small_base).startswith("passed")
+    understated = rig.crane("mutate", image, "--label=markertrace.patches=none", "-t", rig.tag())
+    assert codes(json.loads(rig.markertrace("image", "attest", understated, "--json", exit=1))) == ["layer_changed"]
+    own = rig.crane("mutate", image, "--label=markertrace.patches=mine@sha256:0", "-t", rig.tag())
+    assert "mine, which is not a shipped one" in rig.markertrace("image", "attest", own, exit=2)
+    assert "Give --receipt" in rig.markertrace("image", "attest", small_base, exit=2)
+
+
 def test_a_changed_base_file_is_caught(rig, small_built, our_layer, receipt, tmp_path):
     (small_copy("0.32.0", tmp_path) / "vllm/__init__.py").write_text("changed = True\n")
     other = rig.image(rig.layer({"etc/os-release": b"small"}), rig.layer({SITE: tmp_path}))

@@ -18,6 +18,7 @@ from markertrace.runtime_patches.patches.payload import DIST_INFO
 from markertrace.runtime_patches.patches.trees import sha256
 from markertrace.runtime_patches.releases import MODEL_CONFIG, SUPPORTED, TOP_P
 from tests.patches.trees import change_the_kernel, edit, markertrace, small_copy, snapshot
+from tests.wheels import unpacked
 
 ALL = ("marker-trace", "split-top-p", "eos-override")
 
@@ -34,6 +35,8 @@ def apply(site, *names):
 def test_the_list_gives_the_order_and_the_digests():
     listed = json.loads(markertrace("patch", "list", "--json"))["patches"]
     assert [(row["name"], row["digest"]) for row in listed] == [(name, catalog()[name].digest) for name in ALL]
+    assert tuple(listed[1]["diff"]) == catalog()["split-top-p"].diff
+    assert listed[1]["pins"][0]["files"][TOP_P]["before"] == sha256((unpacked("0.30.0") / TOP_P).read_bytes())
 
 
 @pytest.mark.parametrize("version", SUPPORTED)

@@ -8,14 +8,26 @@ import re
 from collections import Counter
 from typing import Any
 
+from markertrace.bundles.finder import LABEL, Finder
+
 _HEX = "[0-9a-fA-F]"
 _UUID = rf"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"
 _ASSIGNED = r"""\\?["']?\s{0,3}[=:]\s{0,3}\\?["']?"""
-_VALUE = r"""(?P<value>[^\s"'\\,;&)}\]]+)"""
+#: After a quote, all up to the closing one. Otherwise up to white space, less the punctuation that follows it.
+_VALUE = (
+    r"""(?P<value>(?<=\\")[^"\\\n]++|(?<=")(?:[^"\\\n]|\\.)++|(?<=')[^'\n]++"""
+    r"""|(?:[,;)}\]]*+[^\s"'\\,;)}\]]++)++)"""
+)
+#: Between a flag and its value, on a command line or in a list of arguments.
+_THEN = r"""(?:\\?["'],\s{0,40}|=|\s{1,40}(?:- )?)\\?["']?"""
 _SECRET_NAME = (
-    r"(?:api[_-]?key|access[_-]?key|secret(?:[_-]?key)?|passw(?:or)?d|credentials?"
+    r"(?:api[_-]?key|access[_-]?key|secret(?:[_-]?key)?|passw(?:or)?d|credentials?|cache_salt"
     r"|(?:hf|auth|access|api|session|github)[_-]?token)"
 )
+_SECRET_FLAG = re.compile(rf"--(?:[a-z]{{1,20}}[_-]){{0,3}}(?:{_SECRET_NAME}|token|key)")
+#: What `token` means in the evidence: an id, or one of a tokenizer's markers.
+_MODEL_TOKEN = re.compile(r"-?\d{1,7}(?:[,.:].*)?|token_id:\d+|[<\[{].*|null|None", re.DOTALL)
+_FILE_ENDINGS = "py|md|sh|cu|cc|so|gz|xz|js|ts|rs|go|pt|in|id"
 _HOST_NAME = r"(?:host(?:_?name)?|node(?:_?name)?|pod(?:_?name)?)"
 _DOMAINS = (
     "com|net|org|io|ai|dev|app|cloud|edu|gov|co|us|eu|uk|de|fr|cn|jp"
@@ -32,25 +44,35 @@ _PATTERNS = [
         ("secret", r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|nvapi-|AKIA|ASIA|AIza)[\w-]{12,}"),
         ("secret", r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
         ("secret", rf"(?i){_SECRET_NAME}{_ASSIGNED}{_VALUE}"),
-        ("secret", rf"(?:_TOKEN|_KEY|[?&](?:token|key|sig))={_VALUE}"),
-        ("secret", rf"--(?:api-key|hf-token|token|password) {_VALUE}"),
-        ("secret", r"://(?P<value>[^\s/@\"']{1,300})@"),
+        ("secret", rf"(?i)\bauthorization{_ASSIGNED}(?:[a-z][\w-]{{0,30}} {{1,5}})?{_VALUE}"),
+        ("secret", r"""[?&](?:token|key|sig)=(?P<value>[^\s"'\\,;&)}\]]+)"""),
+        ("secret", rf"(?:_TOKEN|_KEY){_ASSIGNED}{_VALUE}"),
+        ("token", rf"(?i)(?:(?<![a-z0-9])token|_key){_ASSIGNED}{_VALUE}"),
+        ("secret", rf"{_SECRET_FLAG.pattern}{_THEN}{_VALUE}"),
+        ("secret", rf"""(?<![\w-])(?:-u|--user)(?:{_THEN})?(?P<value>[\w.@-]{{1,100}}+:[^\s"'\\]+)"""),
+        ("secret", r"://(?P<value>[\w.-]{0,100}+:(?!\d+/)[^\s@\"']{1,200}+)@"),
+        ("secret", r"://(?P<value>[^\s/@\"']{1,300}+)@"),
+        ("user", rf"""(?i)\buser(?:_?name)?(?: ?= ?|": ?)["']{_VALUE}"""),
         ("gpu", rf"(?:GPU|MIG)-{_HEX}{{8}}[0-9a-fA-F-]*"),
         ("request", r"\b(?:chatcmpl|cmpl|resp|req)[-_](?=[\w.-]{0,80}\d)[\w.-]{7,}\w"),
         ("id", _UUID),
-        ("address", r"(?<![\w.+/-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"),
+        ("address", r"(?<![\w.+/-])[\w.+-]{1,64}+@(?!sha256:)(?:[\w-]++(?:\.[\w-]++)++|[A-Za-z][\w-]*+)"),
         ("host", r"://(?:[\w-]+@)?(?P<value>[\w.-]*\w)"),
         ("url", r"://[\w.:@\[\]-]*(?P<value>/[^\s\"'<>)\\]*[\w/])"),
         ("address", rf"(?<![\w:])(?:{_HEX}{{2}}:){{5}}{_HEX}{{2}}(?![\w:])"),
         ("address", r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\.?\d)"),
         ("ipv6", rf"(?<![\w:])(?:{_HEX}{{0,4}}:){{2,7}}{_HEX}{{1,4}}(?![\w:])"),
+        ("host", r"\bip(?:-\d{1,3}){4}\b"),
+        ("path", r"""(?<=["'])~?/\w[^"'\n ]{0,300}+ [^"'\n]{1,300}+(?=["'])"""),
         ("path", r"(?<![\w<>./*~-])(?:~|\.\.?)?/\.?\w[\w.@+=~/-]*[\w/]"),
         ("path", r"\b[A-Z]:\\{1,2}[\w.\\-]+"),
         ("host", rf"(?i)(?<![\w.-])(?:[a-z0-9-]{{1,63}}\.){{1,8}}(?:{_DOMAINS})(?![\w-]|\.\w)"),
+        ("host", rf"(?<![\w.-])(?:[a-zA-Z0-9-]{{1,63}}+\.){{2,8}}(?!{_FILE_ENDINGS})[a-z]{{2}}(?![\w(-]|\.\w)"),
         ("host", r"(?<![\w.-])(?P<value>[A-Za-z][A-Za-z0-9.-]{2,100}):\d{4,5}(?![\w.])"),
         ("host", rf"(?i)\b{_HOST_NAME}{_ASSIGNED}(?P<value>\w[\w.-]*\w)"),
         ("process", rf"(?i)\bp?pid(?:{_ASSIGNED}| )(?P<value>\d+)"),
         ("container", rf"(?i)\bcontainer(?:[_ ]?(?:id|name))?{_ASSIGNED}(?P<value>\w[\w.-]*\w)"),
+        ("request", r"""(?<=[\s="'`(])[0-9a-f]{32}\b"""),
         ("container", r"(?<!sha256:)\b(?=\d{0,63}[a-f])(?:[0-9a-f]{64}|[0-9a-f]{12})\b"),
     )
 ]
@@ -59,6 +81,9 @@ _MEMBERS = [
     (kind, re.compile(pattern, re.IGNORECASE))
     for kind, pattern in (
         ("secret", rf"(?:.*[_-])?{_SECRET_NAME}|authorization|cookie"),
+        ("secret", r"(?-i:.*_(?:TOKEN|KEY))"),
+        ("token", r"(?:.*[_-])?token|.*[_-]key"),
+        ("user", r"user(?:_?name)?"),
         ("gpu", r"(?:gpu_)?uuid"),
         ("host", rf"(?:.*_)?{_HOST_NAME}"),
         ("process", r"p?pid|process_id"),
@@ -69,8 +94,6 @@ _MEMBERS = [
         ("output", r"command_output"),
     )
 ]
-#: With a prefix, because real machines are named host-1 and gpu-2 too.
-_LABEL = re.compile(r"anon-[a-z-]+-\d+")
 #: Names of so many users and hosts that they identify nobody, and are words of the evidence besides.
 _COMMON = frozenset({"root", "user", "admin", "test", "runner", "server", "localhost", "vllm", "none", "null", "true"})
 
@@ -83,10 +106,10 @@ class Labels:
         self.used: Counter[str] = Counter()
         self._labels: dict[str, tuple[str, int]] = {}
         self._counts: Counter[str] = Counter()
-        self._anywhere, self._in_prose = _Finder(), _Finder()
+        self._anywhere, self._in_prose = Finder(), Finder()
 
     def label(self, kind: str, value: str, *, everywhere: bool = False) -> str:
-        if not value or _LABEL.fullmatch(value):
+        if not value or LABEL.fullmatch(value):
             return value
         if value not in self._labels:
             self._counts[kind] += 1
@@ -107,18 +130,25 @@ class Labels:
 
     def text(self, text: str) -> str:
         for finder in (self._anywhere, self._in_prose) if " " in text else (self._anywhere,):
-            text = finder.pattern.sub(lambda match: self.label("", match[0]), text)
+            text = finder.replace(text, functools.partial(self.label, ""))
         for kind, pattern in _PATTERNS:
             text = pattern.sub(functools.partial(self._replace, kind), text)
         return text
 
     def json(self, value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
-            return {self.text(name): self.json(each, name) for name, each in value.items()}
+            ranked = "logprob" in value  # there, `token` is a piece of the reply
+            return {self.text(name): self.json(each, "" if ranked else name) for name, each in value.items()}
         if isinstance(value, list):
-            return value if all(type(each) is int for each in value) else [self.json(each, key) for each in value]
+            if all(type(each) is int for each in value):
+                return value
+            keys = ("secret" if isinstance(each, str) and _SECRET_FLAG.fullmatch(each) else key for each in value)
+            return [self.json(each, name) for each, name in zip(value, [key, *keys], strict=False)]
         if type(value) in (str, int) and (kind := next((k for k, names in _MEMBERS if names.fullmatch(key)), None)):
-            return self.learn(kind, str(value))
+            if kind != "token":
+                return self.learn(kind, str(value))
+            if isinstance(value, str) and not _MODEL_TOKEN.fullmatch(value):
+                return self.learn("secret", value)
         if not isinstance(value, str):
             return value
         if key.endswith("sha256"):
@@ -129,47 +159,22 @@ class Labels:
 
     def survivor(self, text: str) -> str | None:
         """The label of a known value that is still in the text."""
-        found = (value for value in self._anywhere.pattern.findall(text) if not _LABEL.fullmatch(value))
-        return next((self.label("", value) for value in found), None)
+        return next((self.label("", value) for _, value in self._anywhere.find(text)), None)
 
     def _replace(self, kind: str, match: re.Match[str]) -> str:
         group = "value" if "value" in match.re.groupindex else 0
         value = match[group]
-        harmless = value in self.hashes or _API_PATH.fullmatch(value) or _LABEL.fullmatch(value.lstrip("/"))
+        harmless = value in self.hashes or _API_PATH.fullmatch(value) or LABEL.fullmatch(value.lstrip("/"))
         if harmless or (kind == "ipv6" and not _is_address(value)):
             return match[0]
+        if kind == "token" and _MODEL_TOKEN.fullmatch(value):
+            return match[0]
+        kind = "secret" if kind == "token" else kind
         if kind == "url":
             label = "/" + self.label("path", value)  # only here: /models is private after a host, and nowhere else
         else:
             label = self.learn("address" if kind == "ipv6" or _is_address(value) else kind, value)
         return match.string[match.start() : match.start(group)] + label + match.string[match.end(group) : match.end()]
-
-
-class _Finder:
-    """Finds known values. It finds labels too, so that no value is found inside one."""
-
-    def __init__(self) -> None:
-        self._values: set[str] = set()
-        self._pattern: re.Pattern[str] | None = None
-
-    def add(self, value: str) -> None:
-        if value not in self._values:
-            self._values.add(value)
-            self._pattern = None
-
-    @property
-    def pattern(self) -> re.Pattern[str]:
-        if self._pattern is None:
-            longest_first = sorted(self._values, key=lambda value: (-len(value), value))
-            self._pattern = re.compile("|".join([_LABEL.pattern, *map(_as_a_whole, longest_first)]))
-        return self._pattern
-
-
-def _as_a_whole(value: str) -> str:
-    """So that `node1` leaves `node10` alone, and a folder takes the rest of a path to the path pattern."""
-    before = "(?<![A-Za-z0-9])" if len(value) < 16 else ""
-    after = r"(?![\w/-]|\.\w)" if value.startswith("/") else "(?![A-Za-z0-9])" if len(value) < 16 else ""
-    return before + re.escape(value) + after
 
 
 def _is_address(text: str) -> bool:

@@ -24,7 +24,11 @@ from markertrace.outputs import require_new, write_new
 
 LEDGER, PUBLIC = "ledger.json", "public"
 TOKEN_WARNING = "Token ids still spell the text: with the tokenizer, anyone can read each prompt and reply unlabelled."
-_WITHHELD = {"site": "it says where the run took place", "swap": "it holds the site's own commands"}
+_WITHHELD = {
+    "site": "it says where the run took place",
+    "swap": "it holds the site's own commands",
+    "server-log": "a server can print anything",
+}
 _HASH_ROLES = ("lock", "build", "attestation", "log", "startup-log", "receipt")
 _SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$")
 _NOTICE = f"""
@@ -33,6 +37,7 @@ _NOTICE = f"""
 GPU UUIDs, hosts, addresses, paths, secrets, and process, container and request ids are stable labels here.
 The site's commands and their output are withheld. `{LEDGER}` ties each file to its original's hash and says what
 changed. The receipts were written again from these files, and have the original's verdicts.
+A file that the ledger does not list was added afterwards, as it was.
 
 {TOKEN_WARNING}
 """
@@ -84,6 +89,12 @@ def publish(bundle: Bundle, out: Path, secrets: Sequence[str] = ()) -> Ledger:
     return ledger
 
 
+def holds_a_secret(content: bytes) -> bool:
+    relabeller = Relabeller(Labels())
+    relabeller.file(content.decode(errors="replace"))
+    return bool(relabeller.labels.used["secret"])
+
+
 def _learn(relabeller: Relabeller, bundle: Bundle, secrets: Sequence[str]) -> None:
     labels = relabeller.labels
     for secret in secrets:
@@ -94,7 +105,7 @@ def _learn(relabeller: Relabeller, bundle: Bundle, secrets: Sequence[str]) -> No
     labels.hashes |= {entry.sha256 for entry in bundle.files}
     for entry in bundle.files:
         if entry.role in _HASH_ROLES:
-            labels.hashes.update(re.findall(r'"([0-9a-f]{64})"', _unbroken(bundle.read(entry.path))))
+            labels.hashes.update(re.findall(r'"([0-9a-f]{64}|[0-9a-f]{32})"', _unbroken(bundle.read(entry.path))))
         elif entry.role == "site":
             for kind, values in read_document(bundle.folder, entry.path, _Private).private.items():
                 for value in values:

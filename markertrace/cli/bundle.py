@@ -67,7 +67,7 @@ def add_command(
     role: Annotated[Role, typer.Option(help="What the file is.")] = Role.review,
 ) -> None:
     """Attach a review, or a later receipt. It stands beside what is there."""
-    manifest.require_folder(folder)
+    public = publish.PUBLIC in verify(folder).labels
     if not file.is_file() or file.stat().st_size > manifest.MAX_INDEX_BYTES:
         raise MarkertraceError(f"{file} is not a file of at most {manifest.MAX_INDEX_BYTES >> 20} MiB. Check the path.")
     content = file.read_bytes()
@@ -78,8 +78,15 @@ def add_command(
             raise MarkertraceError(
                 f"{file} is not a receipt. Give what `markertrace analyze --output` wrote."
             ) from None
+    if public and publish.holds_a_secret(content):
+        raise Refused(
+            f"{folder} is a public copy, and {file} seems to hold a key or a password. "
+            "Take it out, or add the file to the original and publish again."
+        )
     name = seal.add(folder, f"{role}s/{seal.plain_name(file.name)}", role, content)
     print(printable(f"Added {name} to {folder}."))
+    if public:
+        print("This is a public copy, and the file went in as it is: no host, path or id in it was labelled.")
 
 
 def register(app: typer.Typer) -> None:

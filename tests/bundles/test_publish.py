@@ -29,6 +29,14 @@ PLANTED = {
     "mail ottoline@acme.org": "ottoline",
     "from the environment: plum-pudding-42": "plum-pudding",
     "host=gpu-1, and warthog was slow": "warthog",
+    'export SLACK_TOKEN="slk-one" OPENAI_KEY=\'oai-two\' MY_API_KEY="with spacehere"': "slk-one oai-two spacehere",
+    "token: yaml-three": "yaml-three",
+    '"token": "json-four", ["--api-key", "argv-five"] --api-key  gap-six': "json-four argv-five gap-six",
+    "Authorization: Token scheme-seven": "scheme-seven",
+    "curl -u alice:curl-eight password=abc,comma-nine": "curl-eight comma-nine",
+    "on dgx-07.hpc.uni-x.ch, gpu3.wien.ac.at and ip-10-99-30-40; ssh ludmila@node9x": "uni-x wien 10-99 ludmila node9x",
+    'in "/mnt/Team Osprey/w.bin", redis://:pass/slashed@10.0.0.3': "Osprey slashed",
+    "request id 9f8e7d6c5b4a39281706f5e4d3c2b1a0": "9f8e7d6c",
     "project Bluebell": "Bluebell",
 }
 
@@ -79,6 +87,40 @@ def test_nothing_planted_is_in_the_public_copy(rig, monkeypatch):
     assert list(run_readme_commands("out-public")) == [(0, 0)]
 
 
+def test_secrets_in_json_and_in_a_plans_extra_are_labelled(rig):
+    rig.edit("plan.toml", "max_tokens = 64", 'max_tokens = 64\nextra = { cache_salt = "planted0", user = "planted1" }')
+    rig.attach()
+    document = {"token": "planted2", "env": {"SLACK_TOKEN": "planted3", "OPENAI_KEY": "planted4"}}
+    (rig.folder / "inspect.json").write_text(json.dumps(document | {"Args": ["--api-key", "planted5", "kept-word"]}))
+    markertrace("bundle", "add", "out", "inspect.json")
+    assert markertrace("bundle", "publish", "out")[0] == 0
+    assert b"planted" not in everything_in("out-public") and b"kept-word" in everything_in("out-public")
+
+
+def test_a_public_copy_takes_a_review_with_a_warning_and_never_a_secret(rig):
+    rig.attach()
+    markertrace("bundle", "publish", "out")
+    (rig.folder / "review.md").write_text("Run with SLACK_TOKEN=planted0")
+    code, printed = markertrace("bundle", "add", "out-public", "review.md")
+    assert code == 1 and "original" in printed and not (rig.folder / "out-public/reviews").exists()
+    (rig.folder / "review.md").write_text("It replays.")
+    code, printed = markertrace("bundle", "add", "out-public", "review.md")
+    assert code == 0 and "as it is" in printed
+
+
+def test_a_models_tokens_are_no_secrets():
+    document = {"token": 13, "eos_token": "</s>", "content": [{"token": "Hello", "logprob": -0.1}]}
+    assert Labels().json(document) == document
+
+
+def test_a_known_value_is_found_whole_and_longest_first():
+    labels = Labels()
+    for value in ("node1", "node1-b", "host", "x" * 70 + "1"):
+        labels.label("secret", value, everywhere=True)
+    text = f"node1 node10 node1-b anon-host-9 {'x' * 71}1 {'x' * 70}2"
+    assert labels.text(text) == f"anon-secret-1 node10 anon-secret-2 anon-host-9 xanon-secret-4 {'x' * 70}2"
+
+
 def test_the_ledger_ties_each_file_to_its_original(rig):
     rig.attach()
     for name in ("one", "two"):
@@ -118,6 +160,7 @@ def test_a_lost_record_stays_lost_and_a_long_id_keeps_its_trace():
         "</think> under stop-aware/1 at 12:30:45, p=0.13",
         "POST /v1/chat/completions gave chat.completion.chunk",
         f"vllm/v1/worker/gpu/sample/sampler.py is sha256:{'ab' * 32} in 0.1.dev21830+g8244d1c44.cu134",
+        "token: 154842, stored_token=-1, eos_token='</s>', pass@1 in review.2.md and logs.tar.gz",
         "max_tokens = 512, thinking_token_budget = 64, 9567,1085,10652",
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import ssl
 import time
 from collections.abc import Iterator, Mapping
@@ -75,6 +76,14 @@ def without_key(content: bytes, key: str | None) -> bytes:
     if not key or len(key) < (12 if key.isalpha() or key.isdigit() else 6):
         return content
     return content.replace(key.encode(), HIDDEN_KEY)
+
+
+def blanked(content: bytes, key: str | None) -> bytes:
+    """For commands and their output, which are no evidence: there even a plain key goes, where it is a whole word."""
+    if not key:
+        return content
+    word = rb"%b|(?<![A-Za-z0-9])%b(?![A-Za-z0-9])" % (re.escape(HIDDEN_KEY), re.escape(key.encode()))
+    return re.sub(word, HIDDEN_KEY, without_key(content, key))
 
 
 class Client:

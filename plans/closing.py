@@ -11,12 +11,13 @@ from markertrace.bundles.manifest import Analysis, encode
 from markertrace.bundles.verify import JOURNAL
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans.events import Begun, Phase, Seen, Stopped
+from markertrace.plans.excerpt_v1 import ranks_in
 from markertrace.plans.incumbent import restoration_of
 from markertrace.plans.journal import PARTIAL, Journal
 from markertrace.plans.outcome import Outcome, outcome_of
 from markertrace.plans.plan import Plan
 from markertrace.plans.summary import readme, restoration_lines
-from markertrace.plans.trail import STARTUP_LOG, TRACE_LOG, analyzable
+from markertrace.plans.trail import SERVER_LOG, STARTUP_LOG, TRACE_LOG, analyzable
 
 PLAN, LOCK, SITE, SWAP = "plan.toml", "plan.lock", "site.json", "swap.toml"
 BUILD, ATTESTATION = "build.json", "attestation.json"
@@ -34,6 +35,7 @@ _ROLES = {
     RESTORATION: "restoration",
     TRACE_LOG: "log",
     STARTUP_LOG: "startup-log",
+    SERVER_LOG: "server-log",
     manifest.README: "readme",
 }
 _FOLDER_ROLES = {f"{role}s": role for role in ("request", "response", "receipt", "smoke", "swap")}
@@ -93,7 +95,8 @@ def _analyses(plan: Plan, journal: Journal) -> Iterator[Analysis]:
             journal.write(name, b"")  # so that the receipt says what is missing
     pairs = [(sending, replied) for sending, replied in pairs if (journal.folder / str(replied.file)).exists()]
     files = [TRACE_LOG], [STARTUP_LOG], [str(each.file) for _, each in pairs], [each.file for each, _ in pairs]
+    ranks = ranks_in((journal.folder / TRACE_LOG).read_bytes(), seen.ranks) if seen.format == V1 else None
     if pairs:
-        yield Analysis(RECEIPT, plan.rules, plan.rules, *files)
+        yield Analysis(RECEIPT, plan.rules, plan.rules, *files, ranks)
     if pairs and seen.format == V1 and plan.rules != rules.EXACT_1.name:
-        yield Analysis(EXACT_RECEIPT, rules.EXACT_1.name, plan.rules, *files)
+        yield Analysis(EXACT_RECEIPT, rules.EXACT_1.name, plan.rules, *files, ranks)

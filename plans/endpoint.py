@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from markertrace.plans.client import Client
 
 ASK_S = 10.0
+KEY_REFUSED = (401, 403)
 _GAUGE = re.compile(rb"^vllm:num_requests_(running|waiting)(?:\{.*\})? ([0-9]+)(?:\.0*)?\s*$", re.MULTILINE)
 _NO_SUCH_ROUTE = (404, 405, 501)
 

@@ -71,6 +71,14 @@ class Seen(_Event):
         return self.detail == "steps" or self.format == V1
 
 
+class Marked(_Event):
+    """On marker-trace/v1: how many request_start lines the log had before this request, and their hash."""
+
+    number: int
+    starts: int
+    sha256: str
+
+
 class Sending(_Event):
     """On disk before the first byte goes out. It counts against the limit whatever happens next."""
 
@@ -89,6 +97,13 @@ class Replied(_Event):
     file: str | None
     response_id: str | None
     choices: int
+
+
+class Untraced(_Event):
+    """Why the excerpt lacks all or part of an answered request's trace."""
+
+    number: int
+    why: str
 
 
 class Judged(_Event):
@@ -118,10 +133,19 @@ class Stopped(_Event):
     message: str
 
 
+class Vacated(_Event):
+    """What was seen after candidate.stop. With no problem, the candidate is gone."""
+
+    problem: str | None
+    #: The candidate may be what answers at the incumbent's address.
+    in_the_way: bool = False
+
+
 class Smoke(msgspec.Struct):
     passed: bool
     detail: str
     file: str | None
+    http_status: int | None = None
 
 
 class Incumbent(_Event):
@@ -145,12 +169,15 @@ Event = (
     | Ran
     | Check
     | Seen
+    | Marked
     | Sending
     | Replied
+    | Untraced
     | Judged
     | Examined
     | Skipped
     | Noted
     | Stopped
+    | Vacated
     | Incumbent
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from markertrace.bundles.manifest import sha256_of
 from markertrace.plans import endpoint
 from markertrace.plans.client import Client, Reply
 from markertrace.plans.commands import run_command
-from markertrace.plans.events import Check, Incumbent, Noted, Ran, Smoke
+from markertrace.plans.events import Check, Incumbent, Noted, Phase, Ran, Smoke, Vacated
 from markertrace.plans.journal import Journal
 from markertrace.plans.sender import CHAT
 from markertrace.plans.site import SwapFile
@@ -22,6 +23,7 @@ from markertrace.plans.site import SwapFile
 SMOKE_OBJECT = {"language": "python", "ok": True}
 SMOKE_PROMPT = f"Reply with this JSON object and nothing else: {json.dumps(SMOKE_OBJECT)}"
 SMOKE_S, COMMAND_S = 120.0, 60.0
+CANDIDATE_STOPPED = "candidate stopped"
 
 
 class Restoration(msgspec.Struct, tag_field="schema", tag="markertrace-restoration/1"):
@@ -32,6 +34,8 @@ class Restoration(msgspec.Struct, tag_field="schema", tag="markertrace-restorati
     checks: list[Check]
     before: Incumbent | None
     after: Incumbent | None
+    #: Of this attempt. What is seen afterwards decides the result, and these say why.
+    failed_commands: list[Ran] = []
 
     @property
     def acceptable(self) -> bool:
@@ -90,7 +94,9 @@ async def _smoke(when: str, model: str | None, client: Client, journal: Journal,
     reply = await client.post(CHAT, content, seconds)
     journal.keep(f"{stem}.reply.txt", reply.body)
     problem = reply.problem if not reply.ok else strict_json_problem(content_of(reply))
-    return Smoke(problem is None, problem or "the reply is exactly the object asked for", f"{stem}.reply.txt")
+    return Smoke(
+        problem is None, problem or "the reply is exactly the object asked for", f"{stem}.reply.txt", reply.status
+    )
 
 
 def content_of(reply: Reply) -> str:
@@ -122,15 +128,26 @@ def restoration_of(journal: Journal) -> Restoration:
     before, after = seen.get("before"), seen.get("after")
     if before is None or not journal.reached("stop-incumbent"):
         return Restoration("not_needed", "not_run", [], before, None)
+    attempt = itertools.takewhile(lambda each: not isinstance(each, Phase) or each.name == "seal", journal.events[::-1])
+    failures = [each for each in attempt if isinstance(each, Ran) and each.problem][::-1]
+    vacated = next(reversed(journal.all(Vacated)), None)
+    stopped = [_candidate_stopped(vacated, failures)] if vacated else []
+    if vacated and vacated.in_the_way:
+        ready = Check("ready", "failed", "What answers at the incumbent's address may be the candidate.")
+        return Restoration("failed", "not_run", [ready, *stopped], before, None, failures)
     if after is None:
-        return Restoration("failed", "not_run", [Check("ready", "failed", "It was not seen again.")], before, None)
-    stops = [ran for ran in journal.all(Ran) if ran.what == "candidate.stop"]
-    checks = list(_compare(before, after))
-    if stops:
-        problem = stops[-1].problem
-        checks.append(_check("candidate stopped", not problem, f"candidate.stop {problem}."))
-    operational = all(check.status != "failed" for check in checks)
-    return Restoration("restored" if operational else "failed", _functional(before, after), checks, before, after)
+        ready = Check("ready", "failed", "It was not seen again.")
+        return Restoration("failed", "not_run", [ready, *stopped], before, None, failures)
+    checks = [*_compare(before, after), *stopped]
+    restored = all(check.status != "failed" for check in checks)
+    functional = _functional(before, after)
+    return Restoration("restored" if restored else "failed", functional, checks, before, after, failures)
+
+
+def _candidate_stopped(vacated: Vacated, failures: list[Ran]) -> Check:
+    if not vacated.problem and any(ran.what == "candidate.stop" for ran in failures):
+        return Check(CANDIDATE_STOPPED, "unverified", "It does not answer, but candidate.stop failed.")
+    return _check(CANDIDATE_STOPPED, not vacated.problem, str(vacated.problem))
 
 
 def _functional(

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a lost terminal end a plan's work, and never its restoration."""
+"""Ctrl-C, SIGQUIT, SIGTERM and a lost terminal end a plan's work, and never its restoration."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Interruption:

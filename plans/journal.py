@@ -15,8 +15,8 @@ import msgspec
 from markertrace.bundles.manifest import member
 from markertrace.bundles.verify import JOURNAL
 from markertrace.errors import Refused
-from markertrace.plans.client import without_key
-from markertrace.plans.events import Event, Phase
+from markertrace.plans.client import blanked, without_key
+from markertrace.plans.events import Event, Incumbent, Phase, Ran
 
 #: Given up when the disk fills, so that the bundle can still say what happened.
 RESERVE, RESERVE_BYTES = ".reserve", 4 << 20
@@ -121,6 +121,9 @@ class Journal:
         return without_key(content, self._key)
 
     def _line(self, event: Event) -> bytes:
+        for each in (event.identity, event.admission, event.resources) if isinstance(event, Incumbent) else (event,):
+            if isinstance(each, Ran):
+                each.command_output = blanked(each.command_output.encode(), self._key).decode()
         event.at = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         return self.scrub(msgspec.json.encode(event)) + b"\n"
 

@@ -11,7 +11,19 @@ import msgspec
 from markertrace.bundles import replay
 from markertrace.bundles.replay import Verdicts
 from markertrace.plans.checks.results import Qualification
-from markertrace.plans.events import Begun, Check, Examined, Judged, Noted, Replied, Seen, Sending, Skipped, Stopped
+from markertrace.plans.events import (
+    Begun,
+    Check,
+    Examined,
+    Judged,
+    Noted,
+    Replied,
+    Seen,
+    Sending,
+    Skipped,
+    Stopped,
+    Untraced,
+)
 from markertrace.plans.incumbent import Restoration
 from markertrace.plans.journal import Journal
 from markertrace.plans.plan import Plan
@@ -27,6 +39,8 @@ class Sent(msgspec.Struct):
     right_answer: bool | None
     #: One for each choice. Empty if the request was not analyzed.
     judged: list[replay.Judged]
+    #: Why the excerpt lacks all or part of its trace.
+    trace_problem: str | None = None
 
 
 class Receipted(msgspec.Struct):
@@ -98,10 +112,13 @@ def _requests(journal: Journal, verdicts: Verdicts | None) -> Iterator[Sent]:
     replies = {each.number: each for each in journal.all(Replied)}
     answers = {each.name: each.right_answer for each in journal.all(Judged)}
     judged = _by_request(journal, verdicts.requests if verdicts else [])
+    gaps = {each.number: each.why for each in journal.all(Untraced)}
     for sending in journal.all(Sending):
         replied = replies.get(sending.number)
         problem = replied.problem if replied else "recorded for sending, and the run ended before any reply"
-        yield Sent(sending.name, problem, answers.get(sending.name), judged.get(sending.number, []))
+        yield Sent(
+            sending.name, problem, answers.get(sending.name), judged.get(sending.number, []), gaps.get(sending.number)
+        )
 
 
 def _by_request(journal: Journal, entries: Sequence[replay.Judged]) -> dict[int, list[replay.Judged]]:

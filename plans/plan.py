@@ -30,6 +30,7 @@ _AT_RUN_TIME = "That is no part of a plan: give it to `markertrace run`"
 _ADVICE = {
     **dict.fromkeys(("endpoint", "url", "base_url"), f"{_AT_RUN_TIME} as --endpoint"),
     **dict.fromkeys(("api_key", "key"), f"{_AT_RUN_TIME} in MARKERTRACE_API_KEY"),
+    "model": f"{_AT_RUN_TIME} as --model",
     "logs": f"{_AT_RUN_TIME} as --logs",
     "swap": "A site's commands go in a file of their own: give it to `markertrace run` as --swap",
     "retries": "A request is never retried. Remove it",
@@ -203,6 +204,17 @@ def load_plan(name_or_path: str | Path) -> PlanFile:
         raise MarkertraceError(f"There is no file or shipped plan named {shorten(str(name_or_path))}. {advice}")
     content = tomlfiles.read_bytes(path)
     return PlanFile(parse_plan(content, path), path, content, is_shipped)
+
+
+def chosen_plan(name_or_path: str) -> PlanFile:
+    """As `load_plan`, for a name that someone typed, who may have meant their edited copy."""
+    file = load_plan(name_or_path)
+    copy = Path(file.path.name)
+    if file.shipped and copy.is_file() and tomlfiles.read_bytes(copy) != file.content:
+        raise MarkertraceError(
+            f"./{copy} differs from the shipped plan {name_or_path}. Give {copy} to use it, or rename it."
+        )
+    return file
 
 
 def parse_plan(content: bytes, source: object) -> Plan:

@@ -89,7 +89,18 @@ def with_image_papers(job: Run, build: Path | None, attestation: Path | None) ->
             raise MarkertraceError(f"{attestation} is not an attestation: {error}. {advice}") from None
         if build and attested.build_receipt_sha256 not in (None, hashlib.sha256(enclosures[closing.BUILD]).hexdigest()):
             raise Refused(f"{attestation} was made from another build receipt than {build}. Attest the image again.")
+        _require_fit(attested, attestation, job)
     return replace(job, enclosures=enclosures, attestation=attested)
+
+
+def _require_fit(attested: Attestation, path: Path, job: Run) -> None:
+    built = {each.name: each.digest for each in attested.patches}
+    if attested.status != "passed":
+        raise Refused(f"{path} did not pass. Build the image again.")
+    if job.plan.candidate.digest not in (None, attested.image.digest):
+        raise Refused(f"{path} is for another image than the plan's, {attested.image.digest}. Attest the plan's.")
+    if others := [name for name, digest in job.lock.patches.items() if built.get(name) != digest]:
+        raise Refused(f"The image of {path} was not built with the locked {', '.join(others)}. Build it again.")
 
 
 @contextlib.contextmanager

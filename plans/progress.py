@@ -6,10 +6,11 @@ import contextlib
 import os
 import time
 
-from markertrace.plans.events import Event, Phase, Sending, Stopped
-from markertrace.text import printable
+from markertrace.plans.events import Event, Phase, Ran, Sending, Stopped
+from markertrace.text import printable, shorten
 
 EVERY_S = 10
+_LAST_LINES = 10
 _PHASES = {
     "before": "Recording the incumbent",
     "stop-incumbent": "Stopping the incumbent",
@@ -30,6 +31,10 @@ class Progress:
             self.say(_PHASES[event.name])
         elif isinstance(event, Sending):
             self.say(f"Request {event.number}: {event.name}")
+        elif isinstance(event, Ran) and event.problem:
+            self.say(f"{event.what} {event.problem}")
+            for line in event.command_output.splitlines()[-_LAST_LINES:]:
+                self.say(f"  {shorten(line, 300)}")
         elif isinstance(event, Stopped):
             self.say(f"Stopping: {event.code}")
 

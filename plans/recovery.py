@@ -13,8 +13,8 @@ from markertrace.bundles.verify import JOURNAL, verify
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans import closing
 from markertrace.plans.commands import GRACE_S, end_orphan
-from markertrace.plans.events import Begun, Phase, Started, Stopped
-from markertrace.plans.incumbent import Restoration, restoration_of
+from markertrace.plans.events import Begun, Phase, Started, Stopped, Vacated
+from markertrace.plans.incumbent import CANDIDATE_STOPPED, Restoration, restoration_of
 from markertrace.plans.interruption import Interruption
 from markertrace.plans.journal import Journal
 from markertrace.plans.outcome import Outcome
@@ -22,7 +22,7 @@ from markertrace.plans.plan import Plan, parse_plan
 from markertrace.plans.preparation import SCRATCH_PREFIX
 from markertrace.plans.progress import Progress
 from markertrace.plans.runner import wind_up
-from markertrace.plans.site import Site, SwapFile, api_key, load_swap, origin_of
+from markertrace.plans.site import Site, SwapFile, api_key, origin_of, read_swap, site_of, with_key
 from markertrace.plans.stages import CPU_SERVER, Attached, Stage, Swapped
 from markertrace.plans.trail import Trail
 
@@ -34,51 +34,55 @@ def recover(folder: Path, swap_path: Path | None) -> Outcome | Restoration | Non
         raise MarkertraceError(f"{folder} has no {JOURNAL}, so no run there touched a server. Check the path.")
     for name in manifest.names_in(folder):
         manifest.member(folder, name)  # nothing is written through a link
-    with Interruption(), contextlib.closing(Journal(folder, api_key(), Progress())) as journal:
+    progress = Progress()
+    with Interruption(), contextlib.closing(Journal(folder, api_key(), progress)) as journal:
         if not journal.all(Begun):
             raise MarkertraceError(f"The run in {folder} ended before it touched anything. Remove the folder.")
         plan = parse_plan(manifest.read_index(folder, closing.PLAN), folder / closing.PLAN)
         if (folder / manifest.SUMS).exists() and (folder / manifest.SUMS).stat().st_size:
-            return _try_again(plan, journal, swap_path)
-        asyncio.run(_finish(plan, journal, swap_path))
+            return _try_again(plan, journal, swap_path, progress)
+        asyncio.run(_finish(plan, journal, swap_path, progress))
         return closing.close(plan, journal)
 
 
-async def _finish(plan: Plan, journal: Journal, swap_path: Path | None) -> None:
+async def _finish(plan: Plan, journal: Journal, swap_path: Path | None, progress: Progress) -> None:
     site = _own_site(journal.folder)
     pending = restoration_of(journal).operational == "failed"
     swap = _swap(journal.folder, site, swap_path) if pending else None
-    stage: Stage = Swapped(swap, plan.limits, api_key()) if swap else Attached()
+    stage: Stage = Swapped(swap, plan.limits, api_key(), progress.still) if swap else Attached()
     phase = next((each.name for each in reversed(journal.all(Phase))), "begun")
     journal.release_space()
     journal.note(Stopped("killed", f"The run's last record is in phase {phase}. `markertrace restore` finished it."))
-    if swap and swap.content != manifest.read_index(journal.folder, closing.SWAP):
-        journal.keep(f"swaps/{len(journal.all(Stopped))}.toml", swap.content)
+    if swap and swap.stored(api_key()) != manifest.read_index(journal.folder, closing.SWAP):
+        journal.keep(f"swaps/{len(journal.all(Stopped))}.toml", swap.stored(api_key()))
     orphans = journal.all(Started) if site else []
     for orphan in orphans:
         if orphan.what != CPU_SERVER:
             await end_orphan(orphan, GRACE_S)
     # Once the restoration has begun, the logs have been saved, and the candidate may be gone.
     saved = journal.reached("restore") or journal.reached("seal")
-    await wind_up(stage, journal, Trail(Site("") if saved or site is None else site, journal))
+    logs = with_key(site, api_key()) if site else site_of(swap) if swap else None
+    await wind_up(stage, journal, Trail(Site("") if saved or logs is None else logs, journal))
     for orphan in orphans:
         await end_orphan(orphan, 0)
     if site and journal.all(Begun)[0].mode == "cpu" and Path(site.folder).name.startswith(SCRATCH_PREFIX):
         shutil.rmtree(site.folder, ignore_errors=True)
 
 
-def _try_again(plan: Plan, journal: Journal, swap_path: Path | None) -> Restoration | None:
+def _try_again(plan: Plan, journal: Journal, swap_path: Path | None, progress: Progress) -> Restoration | None:
     folder = journal.folder
     earlier = verify(folder).with_role("restoration")
-    if not earlier or read_document(folder, earlier[-1], Restoration).operational != "failed":
+    if not earlier or (last := read_document(folder, earlier[-1], Restoration)).operational != "failed":
         return None
     swap = _swap(folder, _own_site(folder), swap_path)
     journal.detach()
+    if any(check.name == CANDIDATE_STOPPED and check.status != "failed" for check in last.checks):
+        journal.note(Vacated(None))  # an earlier try saw this, and could not add to the sealed journal
     journal.note(Phase("restore"))
-    asyncio.run(Swapped(swap, plan.limits, api_key()).put_back(journal))
+    asyncio.run(Swapped(swap, plan.limits, api_key(), progress.still).put_back(journal))
     restoration = restoration_of(journal)
-    if swap.content != manifest.read_index(folder, closing.SWAP):
-        journal.keep(closing.SWAP, swap.content)
+    if swap.stored(api_key()) != manifest.read_index(folder, closing.SWAP):
+        journal.keep(closing.SWAP, swap.stored(api_key()))
     journal.keep(closing.RESTORATION, encode(restoration))
     for name, content in journal.unsaved.items():
         seal.add(folder, name, closing.role_of(name), content)
@@ -95,4 +99,4 @@ def _swap(folder: Path, site: Site | None, path: Path | None) -> SwapFile:
     path = path or (Path(site.swap) if site and site.swap and Path(site.swap).is_file() else None)
     if path is None:
         raise Refused(f"{folder} or its swap file has moved, and no command is run from a copy. Give --swap FILE.")
-    return load_swap(path)
+    return read_swap(path)

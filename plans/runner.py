@@ -15,7 +15,6 @@ from markertrace.outputs import require_new
 from markertrace.plans import closing, lock, summary
 from markertrace.plans.checks.suites import examine
 from markertrace.plans.client import Client
-from markertrace.plans.endpoint import ASK_S
 from markertrace.plans.events import Begun, Noted, Phase, Stopped
 from markertrace.plans.inspection import Inspector
 from markertrace.plans.interruption import Interruption
@@ -31,9 +30,6 @@ from markertrace.plans.stages import Attached, OnCpu, Stage, Swapped
 from markertrace.plans.trail import Trail
 from markertrace.rehearsal.server import CpuServer
 from markertrace.runtime_patches.image.receipts import Attestation
-
-#: For each question to a candidate that has just failed a request.
-AFTER_FAILURE_ASK_S = 2.0
 
 
 def work_of(plan: Plan) -> Work:
@@ -88,8 +84,8 @@ def _begin(job: Run, progress: Progress) -> Journal:
     files = {
         closing.PLAN: job.file.content,
         closing.LOCK: encode(job.lock),
-        closing.SITE: encode(placed(job.site, job.out, job.swap)),
-        **({closing.SWAP: job.swap.content} if job.swap else {}),
+        closing.SITE: encode(placed(job.site, job.out, job.swap, job.key)),
+        **({closing.SWAP: job.swap.stored(job.key)} if job.swap else {}),
         **job.enclosures,
     }
     try:
@@ -115,7 +111,7 @@ def _stage(job: Run, interruption: Interruption, progress: Progress) -> Stage:
 
     if job.cpu_server:
         return OnCpu(job.cpu_server, waiting)
-    return Swapped(job.swap, job.plan.limits, job.key) if job.swap else Attached()
+    return Swapped(job.swap, job.plan.limits, job.key, progress.still) if job.swap else Attached()
 
 
 async def _conduct(job: Run, stage: Stage, client: Client, journal: Journal, interruption: Interruption) -> None:
@@ -139,20 +135,22 @@ async def _work(job: Run, stage: Stage, client: Client, journal: Journal, trail:
     seen = await inspector.before()
     journal.commit(Phase("send"))
     session = Session(plan, seen, client, Sender(client, journal, plan.limits), trail, journal, bool(job.scaled))
-    patience = ASK_S
+    halted = False
     try:
         await work_of(plan)(session)
     except Halt as halt:
         journal.note(stop_for(halt))
-        patience = AFTER_FAILURE_ASK_S
+        halted = True
     journal.commit(Phase("inspect-again"))
-    await inspector.again(patience)
+    await inspector.again(after_failure=halted)
 
 
 async def wind_up(stage: Stage, journal: Journal, trail: Trail) -> None:
     try:
-        await trail.catch_up()
-        trail.save()
+        try:
+            await trail.catch_up()
+        finally:
+            trail.save()
     except Exception as error:
         journal.note(stop_for(error))
     if not isinstance(stage, Attached):

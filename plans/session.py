@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from markertrace.analyzers.analysis import analyze
+from markertrace.analyzers.model import V1
 from markertrace.bundles.replay import Verdicts, verdicts_in
 from markertrace.plans.client import Client
 from markertrace.plans.events import Seen
+from markertrace.plans.excerpt_v1 import ranks_in
 from markertrace.plans.journal import Journal
 from markertrace.plans.plan import Plan
 from markertrace.plans.sender import Exchange, Sender
@@ -37,7 +39,10 @@ class Session:
             trace, startup, *responses = paths = [Path(scratch, str(number)) for number in range(len(contents))]
             for path, content in zip(paths, contents, strict=True):
                 path.write_bytes(content)
-            receipt = analyze(logs=[trace], startup_logs=[startup], responses=responses, rules=self.plan.rules)
+            ranks = [*range(ranks_in(contents[0], self.candidate.ranks))] if self.candidate.format == V1 else None
+            receipt = analyze(
+                logs=[trace], startup_logs=[startup], responses=responses, rules=self.plan.rules, ranks=ranks
+            )
             return verdicts_in(b"".join(receipt.chunks()))
 
 

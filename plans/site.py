@@ -6,7 +6,7 @@ import getpass
 import os
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,7 +17,7 @@ from msgspec import Meta, Struct
 
 from markertrace.errors import MarkertraceError
 from markertrace.plans import tomlfiles
-from markertrace.plans.client import base_url
+from markertrace.plans.client import HIDDEN_KEY, base_url, blanked
 
 KEY_VARIABLES = ("MARKERTRACE_API_KEY", "VLLM_API_KEY")
 Argv = Annotated[list[str], Meta(min_length=1)]
@@ -75,6 +75,9 @@ class SwapFile:
         """Its commands run here, and its paths start here."""
         return self.path.parent
 
+    def stored(self, key: str | None) -> bytes:
+        return blanked(self.content, key)
+
     def commands(self) -> Iterator[tuple[str, list[str]]]:
         incumbent, candidate = self.swap.incumbent, self.swap.candidate
         for side, keys in ((incumbent, "identity admission resources"), (candidate, "logs_command image alive")):
@@ -83,10 +86,15 @@ class SwapFile:
                 yield from ((name, argv) for argv in (argvs(getattr(side, key)) if getattr(side, key) else ()))
 
 
+def read_swap(path: Path) -> SwapFile:
+    """For a restoration, which nothing that has gone missing since may hold up."""
+    content = tomlfiles.read_bytes(path)
+    return SwapFile(tomlfiles.parse(content, Swap, path), path.absolute(), content)
+
+
 def load_swap(path: Path) -> SwapFile:
     """Checks every program now. A misspelt incumbent.start must not first be noticed with the incumbent down."""
-    content = tomlfiles.read_bytes(path)
-    file = SwapFile(tomlfiles.parse(content, Swap, path), path.absolute(), content)
+    file = read_swap(path)
     for key, (program, *_) in file.commands():
         if "\0" in program or not shutil.which(file.folder / program if "/" in program else program):
             advice = "No shell is used: give each argument as its own string." if " " in program else "Check PATH."
@@ -124,7 +132,7 @@ def origin_of(bundle: Path) -> str:
     return f"{socket.gethostname()}:{facts.st_uid}:{facts.st_ino}:{bundle.resolve()}"
 
 
-def placed(site: Site, bundle: Path, swap: SwapFile | None) -> Site:
+def placed(site: Site, bundle: Path, swap: SwapFile | None, key: str | None) -> Site:
     endpoints = [site.endpoint, *([swap.swap.incumbent.endpoint] if swap else [])]
     paths = {str(bundle.absolute()), os.getcwd(), os.path.expanduser("~"), site.folder, *site.logs}
     private = {
@@ -132,7 +140,18 @@ def placed(site: Site, bundle: Path, swap: SwapFile | None) -> Site:
         "path": sorted(path for path in paths if path.count("/") > 1),
         "user": [_user()],
     }
+    site = _with_commands(site, lambda word: os.fsdecode(blanked(os.fsencode(word), key)))
     return msgspec.structs.replace(site, origin=origin_of(bundle), private=private)
+
+
+def with_key(site: Site, key: str | None) -> Site:
+    """Puts back into a stored site's commands what `placed` took out."""
+    return _with_commands(site, lambda word: word.replace(HIDDEN_KEY.decode(), key)) if key else site
+
+
+def _with_commands(site: Site, change: Callable[[str], str]) -> Site:
+    logs, image = [*map(change, site.logs_command)], [*map(change, site.image_command)]
+    return msgspec.structs.replace(site, logs_command=logs, image_command=image)
 
 
 def _user() -> str:

@@ -65,6 +65,10 @@ def _request(request: Sent) -> Iterator[str]:
     without_closes = "unknown" if reasons else "no close" if request.judged else "answered, not analyzed"
     answer = {True: "; right answer", False: "; wrong answer", None: ""}[request.right_answer]
     yield f"  {request.name}: {request.problem or ', '.join(closes) or without_closes}{answer}"
+    if request.trace_problem:
+        yield f"    trace: {request.trace_problem}"
+        # The analyzer sees only the excerpt, so its guess at why that is empty would mislead.
+        reasons = [reason for reason in reasons if reason.code not in ("no_trace", "no_matching_trace")]
     yield from (f"    {reason.code}: {reason.message}" for reason in reasons)
     findings = dict.fromkeys(finding.code for entry in request.judged for finding in entry.findings)
     findings.pop(INFORMATION, None)
@@ -88,6 +92,8 @@ def restoration_lines(restoration: Restoration) -> Iterator[str]:
     gaps = f" (not verified: {', '.join(unverified)})" if unverified else ""
     yield f"Operational restoration: {'restored' if restoration.operational == 'restored' else 'FAILED'}{gaps}"
     yield from (f"  {check.name}: {check.detail}" for check in restoration.checks if check.status == "failed")
+    failures = (f"  {ran.what} {ran.problem}; its output is in restoration.json" for ran in restoration.failed_commands)
+    yield from dict.fromkeys(failures)
     yield f"Functional acceptance: {_FUNCTIONAL[restoration.functional]}"
 
 

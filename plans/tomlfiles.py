@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,7 +34,8 @@ def parse(content: bytes, kind: type[T], source: object, advice: Mapping[str, st
     """`advice` is for keys that people will try, and that belong somewhere else."""
     try:
         document = tomllib.loads(content.decode("utf-8-sig"))
-        _check_names(document, inspect.type_info(kind), "", advice or {})
+        info = inspect.type_info(kind)
+        _check_names(document, info, "", {**_homes(info), **(advice or {})})
         return msgspec.convert(document, kind)
     except UnicodeDecodeError:
         raise MarkertraceError(f"{source} is not UTF-8, which TOML requires. Save it as UTF-8.") from None
@@ -52,6 +53,31 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     choices = sorted(valid)
     close = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
     return f"Did you mean `{close[0]}`?" if close else f"Choose from: {', '.join(choices)}"
+
+
+def _homes(root: inspect.Type) -> dict[str, str]:
+    """For a right name in the wrong table: the outermost tables that have it."""
+    tables: dict[str, list[str]] = {}
+    for name, table in _keys(root, ""):
+        tables.setdefault(name, []).append(table)
+    homes = {}
+    for name, found in tables.items():
+        depth = min(table.count(".") for table in found)
+        places = " or ".join(table for table in found if table.count(".") == depth)
+        homes[name] = "It belongs at the top, before any table" if "" in found else f"It belongs under {places}"
+    return homes
+
+
+def _keys(kind: inspect.Type, key: str, header: str = "[{}]") -> Iterator[tuple[str, str]]:
+    if isinstance(kind, inspect.UnionType):
+        for each in kind.types:
+            yield from _keys(each, key, header)
+    elif isinstance(kind, inspect.ListType):
+        yield from _keys(kind.item_type, key, "[[{}]]")
+    elif isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            yield field.encode_name, key and header.format(key)
+            yield from _keys(field.type, f"{key}.{field.encode_name}".lstrip("."))
 
 
 def _check_names(value: object, kind: inspect.Type, key: str, advice: Mapping[str, str]) -> None:

@@ -3,40 +3,49 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import itertools
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
-from markertrace.analyzers.model import ServerStart, Unreadable
+from markertrace.analyzers.model import V1, ServerStart, Unreadable
 from markertrace.analyzers.readers.carriers import trace_lines
 from markertrace.analyzers.readers.starts import server_starts
+from markertrace.bundles.manifest import read_index
 from markertrace.errors import MarkertraceError
-from markertrace.plans.commands import run_command
-from markertrace.plans.events import Noted, Ran, Replied, Seen, Sending
+from markertrace.plans.client import Reply
+from markertrace.plans.events import Marked, Noted, Replied, Seen, Sending, Untraced
 from markertrace.plans.excerpt import Excerpt, Ours
+from markertrace.plans.excerpt_v1 import Likeness
 from markertrace.plans.journal import Journal
+from markertrace.plans.logfiles import READ_S, CommandFailed, log_paths
 from markertrace.plans.sender import Exchange, Halt
 from markertrace.plans.site import Site
 
-TRACE_LOG, STARTUP_LOG = "logs/trace.log", "logs/startup.log"
+TRACE_LOG, STARTUP_LOG, SERVER_LOG = "logs/trace.log", "logs/startup.log", "logs/server.log"
 AFTER_FAILURE_S = 5.0
-READ_S = 120.0
+#: A worker writes a request's end about a second late, and SIGTERM kills it with that unwritten.
+FLUSH_S = 3.0
+_NOTHING_TO_GO_BY = (
+    "marker-trace/v1 has no ids, and either the reply has no prompt_token_ids or the log was rotated after a kill."
+)
 
 
 class Trail:
     def __init__(self, site: Site, journal: Journal, quiet: bool = False) -> None:
-        self._site, self._journal, self._quiet = site, journal, quiet
-        self._marked: Counter[bytes] | None = None
-        self._known: dict[int, Ours] = {}
+        self.site, self._journal, self._quiet = site, journal, quiet
+        self._marks: dict[int, Counter[bytes]] = {}
+        self._known: dict[int, Likeness | None] = {}
         self._awaited: set[int] = set()
+        self._unreadable: str | None = None
         self.excerpt = Excerpt([])
 
     @property
     def exists(self) -> bool:
-        return bool(self._site.logs or self._site.logs_command)
+        return bool(self.site.logs or self.site.logs_command)
 
     async def newest_start(self, deadline_s: float = READ_S) -> ServerStart | None:
         await self._read(deadline_s)
@@ -48,27 +57,30 @@ class Trail:
 
     async def peek(self) -> ServerStart | None:
         """As `newest_start`, but keeps nothing: this may still be the log of an earlier server."""
-        return await Trail(self._site, self._journal, quiet=True).newest_start()
+        return await Trail(self.site, self._journal, quiet=True).newest_start()
 
     def mark(self) -> None:
         """Call before sending: on marker-trace/v1, a request that had begun by the last read is not ours."""
-        self._marked = self.excerpt.v1_starts.copy()
+        if self._seen.format == V1:
+            number, starts = len(self._journal.all(Sending)) + 1, self.excerpt.v1.starts
+            self._marks[number] = Counter(starts)
+            self._journal.note(Marked(number, len(starts), _digest(starts)))
 
     async def wait(self, exchanges: Sequence[Exchange], seconds: float) -> None:
         """Until every rank has ended these requests. If one of them failed, for 5 s at most."""
         if not self.exists:
             return
-        for exchange in exchanges:
-            self._learn(exchange)
-        if any(exchange.replied.problem for exchange in exchanges):
-            seconds = min(seconds, AFTER_FAILURE_S)
-        await self._wait_for([exchange.sending.number for exchange in exchanges], seconds)
+        failed = any(exchange.replied.problem for exchange in exchanges)
+        seconds = min(seconds, AFTER_FAILURE_S) if failed else seconds
+        await self._wait_for([exchange.sending.number for exchange in exchanges], seconds, strictly=failed)
 
     async def catch_up(self) -> None:
-        """For requests that an interruption left without a `wait`."""
+        """Call before a server is stopped: for requests that got no `wait`, or one too short for the workers."""
         numbers = [each.number for each in self._journal.all(Sending) if each.number not in self._awaited]
-        if numbers and self.exists:
-            await self._wait_for(numbers, AFTER_FAILURE_S)
+        if numbers and self.exists and self._seen.format:
+            await self._recall_marks()
+            answered = {each.number for each in self._journal.all(Replied) if not each.problem}
+            await self._wait_for(numbers, AFTER_FAILURE_S, strictly=answered.isdisjoint(numbers))
 
     def save(self) -> None:
         """Before the candidate is stopped: its log may go with it."""
@@ -77,68 +89,95 @@ class Trail:
                 self._journal.keep(name, content)
         if self.excerpt.damaged:
             self._journal.note(Noted(f"{self.excerpt.damaged} damaged lines of the log were left out."))
-        for number, place in self.excerpt.renumbered:
+        for number, place in self.excerpt.v1.renumbered:
             self._journal.note(Noted(f"The log's request {number} is numbered {place} here, as others were left out."))
+        if self.exists and self._seen.format:
+            self._explain_gaps()
 
-    async def _wait_for(self, numbers: list[int], seconds: float) -> None:
+    @property
+    def _seen(self) -> Seen:
+        return next(iter(self._journal.all(Seen)), Seen())
+
+    def _explain_gaps(self) -> None:
+        answered = {sending.number for sending, _ in analyzable(self._journal)}
+        gaps = self._gaps()
+        for number in sorted(gaps.keys() & answered):
+            self._journal.note(Untraced(number, self._unreadable or gaps[number]))
+        if others := len(gaps.keys() - answered):
+            self._journal.note(Noted(self._unreadable or f"Requests without a whole trace in the log: {others}."))
+
+    def _gaps(self) -> dict[int, str]:
+        seen, gaps = self._seen, {}
+        for number, mine in self._ours().items():
+            if why := self.excerpt.why_unfinished(mine, seen.ranks or 1):
+                blind = seen.format == V1 and not mine.likeness
+                gaps[number] = _NOTHING_TO_GO_BY if blind else why
+        return gaps
+
+    async def _wait_for(self, numbers: list[int], seconds: float, *, strictly: bool) -> None:
+        """Unless `strictly`, a slow read may finish, and the last one begins once the time is up."""
         deadline = time.monotonic() + seconds
-        ranks = next((seen.ranks for seen in self._journal.all(Seen) if seen.ranks), 1)
-        problem = f"Not every rank had ended its trace {seconds:.3g} s after the request."
         for attempt in itertools.count():
+            left = deadline - time.monotonic()
             try:
-                await self._read(deadline - time.monotonic())
+                await self._read(left if strictly else READ_S)
             except (Halt, OSError) as error:
-                problem = problem if attempt else f"The log could not be read after the request: {error}"
-            ours = self._ours()
-            if all(self.excerpt.has_ended(ours[number], ranks) for number in numbers if number in ours):
-                break
+                if not (attempt and strictly):  # cut short by the deadline, it says nothing of the log
+                    self._unreadable = f"The log could not be read after the request: {error}"
+            unfinished = self._gaps().keys() & numbers
             pause = min(0.05 * 2**attempt, 1.0)
-            if time.monotonic() + pause >= deadline:
-                self._journal.note(Noted(problem))
+            if not unfinished or left <= 0 or (strictly and time.monotonic() + pause >= deadline):
                 break
-            await asyncio.sleep(pause)
-        self._awaited.update(numbers)
+            await asyncio.sleep(min(pause, max(deadline - time.monotonic(), 0)))
+        self._awaited.update(number for number in numbers if seconds >= FLUSH_S or number not in unfinished)
 
-    def _learn(self, exchange: Exchange) -> None:
-        sending, replied, reply = exchange.sending, exchange.replied, exchange.reply
-        prompt = (next(reply.events(), {}) if reply.streamed else reply.json()).get("prompt_token_ids")
-        if isinstance(prompt, list) and not replied.problem:
-            budget = exchange.body.get("thinking_token_budget")
-            known = Ours(sending.request_id, prompt_length=len(prompt), budget=budget, starts=self._marked)
-            self._known[sending.number] = known
+    async def _recall_marks(self) -> None:
+        """After a kill. A log that no longer begins as it did cannot show which requests are new."""
+        if lost := [mark for mark in self._journal.all(Marked) if mark.number not in self._marks]:
+            await self._read(READ_S)
+            for mark in lost:
+                if _digest(starts := self.excerpt.v1.starts[: mark.starts]) == mark.sha256:
+                    self._marks[mark.number] = Counter(starts)
+
+    def _likeness(self, sending: Sending, replied: Replied, place: int) -> Likeness | None:
+        if sending.number in self._marks and sending.number not in self._known:
+            request, response = self._saved(sending.file), self._saved(str(replied.file))
+            match response:
+                case {"prompt_token_ids": list(prompt), "choices": [dict(choice), *_]}:
+                    limits = request.get("thinking_token_budget"), request.get("max_tokens")
+                    tokens = choice["token_ids"] if isinstance(choice.get("token_ids"), list) else []
+                    known = Likeness(self._marks[sending.number], len(prompt), *limits, tokens, place)
+                    self._known[sending.number] = known
+        return self._known.get(sending.number)
+
+    def _saved(self, name: str) -> dict[str, Any]:
+        try:
+            return Reply(None, self._journal.unsaved.get(name) or read_index(self._journal.folder, name), 0).json()
+        except MarkertraceError:  # the disk was full, and then the run was killed
+            return {}
 
     def _ours(self) -> dict[int, Ours]:
-        replies = {replied.number: replied for replied in self._journal.all(Replied)}
-        places = {sending.number: place for place, (sending, _) in enumerate(analyzable(self._journal), start=1)}
-        ours = {}
-        for sending in self._journal.all(Sending):
-            mine = self._known.get(sending.number, Ours(sending.request_id))
-            if replied := replies.get(sending.number):
-                mine = mine._replace(response_id=replied.response_id, choices=max(replied.choices, 1))
-            ours[sending.number] = mine._replace(place=places.get(sending.number, 0))
+        ours = {sending.number: Ours(sending.request_id) for sending in self._journal.all(Sending)}
+        for replied in self._journal.all(Replied):
+            ours[replied.number] = Ours(ours[replied.number].request_id, replied.response_id, max(replied.choices, 1))
+        for place, (sending, replied) in enumerate(analyzable(self._journal), start=1):
+            ours[sending.number] = ours[sending.number]._replace(likeness=self._likeness(sending, replied, place))
         return ours
 
     async def _read(self, seconds: float) -> None:
         deadline, excerpt = time.monotonic() + seconds, Excerpt(list(self._ours().values()))
-        with tempfile.NamedTemporaryFile(prefix="markertrace-") as printed:
-            paths = [*self._site.logs]
-            if self._site.logs_command:
-                ran = await run_command(
-                    "logs", self._site.logs_command, seconds, Path(self._site.folder), output=printed
-                )
-                if ran.problem:
-                    if not self._quiet:
-                        self._journal.note(Ran(ran.what, ran.problem, _without_records(ran.command_output)))
-                    raise Halt("logs_unreadable", f"The logs command {ran.problem}. It must print the log and end.")
-                paths.append(printed.name)
-            try:
+        try:
+            async with log_paths(self.site, seconds) as paths:
                 await _feed(excerpt, paths, deadline)
-            except (Unreadable, MarkertraceError) as error:
-                raise Halt(
-                    "logs_unreadable", error.reason.message if isinstance(error, Unreadable) else str(error)
-                ) from None
+        except CommandFailed as error:
+            if not self._quiet:
+                self._journal.note(error.ran)
+            raise
+        except (Unreadable, MarkertraceError) as error:
+            message = error.reason.message if isinstance(error, Unreadable) else str(error)
+            raise Halt("logs_unreadable", message) from None
         excerpt.inherit(self.excerpt)
-        self.excerpt = excerpt
+        self.excerpt, self._unreadable = excerpt, None
 
 
 async def _feed(excerpt: Excerpt, paths: Sequence[str], deadline: float) -> None:
@@ -150,9 +189,8 @@ async def _feed(excerpt: Excerpt, paths: Sequence[str], deadline: float) -> None
                 raise MarkertraceError("The log is too long to read in time. Give only its recent part.")
 
 
-def _without_records(output: str) -> str:
-    """A command that fails halfway has printed other people's records. Only a complaint on its own is kept."""
-    return output if "\n" not in output and "MARKER" not in output else ""
+def _digest(lines: Sequence[bytes]) -> str:
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()
 
 
 def analyzable(journal: Journal) -> list[tuple[Sending, Replied]]:

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 GRACE_S = 30
@@ -34,23 +35,49 @@ def running(name: str) -> tuple[int, list[str]] | None:
     return None
 
 
+def group_of(leader: int) -> list[int]:
+    """The live processes of its group, which outlive it if it crashes."""
+    members = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError):
+            state, _, group, *_ = path.read_text().rpartition(")")[2].split()
+            if state != "Z" and int(group) == leader:
+                members.append(int(path.parent.name))
+    return members
+
+
+def wait_while(condition: Callable[[], object]) -> bool:
+    deadline = time.monotonic() + GRACE_S
+    while condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return not condition()
+
+
 def start(name: str, command: list[str]) -> None:
     if running(name):
         return
+    stop(name)  # whatever a crash left behind
     with open(f"{name}.log", "ab") as log:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
     Path(f"{name}.pid").write_text(json.dumps([process.pid, started_at(process.pid), command]))
 
 
 def stop(name: str) -> None:
-    if not (found := running(name)):
+    try:
+        pid, began, _ = json.loads(Path(f"{name}.pid").read_text())
+    except (FileNotFoundError, ValueError):
         return
-    os.kill(found[0], signal.SIGTERM)
-    deadline = time.monotonic() + GRACE_S
-    while running(name) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(found[0], signal.SIGKILL)  # workers that outlived it would keep the GPU
+    # An id is not reused while its group has members, so with another start time there is nothing of ours left.
+    if started_at(pid) in (None, began):
+        with contextlib.suppress(ProcessLookupError):
+            if running(name):
+                os.kill(pid, signal.SIGTERM)
+                wait_while(lambda: running(name))
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)  # workers that outlived it would keep the GPU
+        if not wait_while(lambda: group_of(pid)):
+            sys.exit(f"{name} still has the processes {group_of(pid)}")
+    Path(f"{name}.pid").unlink(missing_ok=True)
 
 
 def show(name: str) -> None:

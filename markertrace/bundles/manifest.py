@@ -40,6 +40,8 @@ class Analysis(msgspec.Struct, frozen=True):
     startup_logs: list[Member]
     responses: list[Member]
     requests: list[Member]
+    #: How many there are, for marker-trace/v1, which does not say.
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, tag_field="schema", tag="markertrace-bundle/1"):

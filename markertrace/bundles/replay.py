@@ -81,6 +81,7 @@ def receipt_of(folder: Path, analysis: Analysis) -> bytes:
             requests=paths(analysis.requests),
             rules=analysis.rules,
             planned_rules=analysis.planned_rules,
+            ranks=list(range(analysis.ranks)) if analysis.ranks else None,
         )
         return b"".join(receipt.chunks())
 
@@ -108,5 +109,6 @@ def command_of(analysis: Analysis) -> list[str]:
     return [
         "python3 analyzers/analyze.py",
         *flags,
+        *([f"--ranks {analysis.ranks}"] if analysis.ranks else []),
         f"--rules {analysis.rules} --planned-rules {analysis.planned_rules}",
     ]

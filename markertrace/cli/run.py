@@ -13,7 +13,7 @@ from markertrace.errors import MarkertraceError
 from markertrace.outputs import require_new, write_new
 from markertrace.plans import lock, preparation, recovery, runner, site
 from markertrace.plans.outcome import Outcome
-from markertrace.plans.plan import load_plan
+from markertrace.plans.plan import chosen_plan
 from markertrace.plans.summary import REHEARSAL, restoration_lines, summary
 from markertrace.text import printable
 
@@ -26,7 +26,7 @@ def freeze(
     output: Annotated[Path | None, typer.Option(help="Where the lock goes. Default: PLAN.lock.")] = None,
 ) -> None:
     """Bind a plan to this source, analyzer and patches, for review before it runs."""
-    file = load_plan(plan)
+    file = chosen_plan(plan)
     frozen, output = lock.freeze(file), output or file.lock_path
     if not (output.is_file() and output.read_bytes() == encode(frozen)):
         write_new(output, encode(frozen))
@@ -56,7 +56,7 @@ def run(
 
     The API key comes from MARKERTRACE_API_KEY, or else VLLM_API_KEY.
     """
-    file = load_plan(plan)
+    file = chosen_plan(plan)
     if out.parent.is_dir():
         require_new(out)
     frozen, note = preparation.lock_for(file, lock_file)

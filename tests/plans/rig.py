@@ -118,9 +118,11 @@ class Rig:
             "run", plan, "--endpoint", self.candidate.url, "--logs", "candidate.log", "--out", "out", *more
         )
 
-    def swap(self, sabotage=None):
+    def swap(self, sabotage=None, earlier_log=None):
         self.candidate.switch.unlink()
         self.candidate.log.rename(self.folder / "started.log")
+        if earlier_log:
+            self.candidate.log.write_bytes(earlier_log)
         arguments = ["run", "plan.toml", "--swap", "swap.toml", "--out", "out"]
         if sabotage is None:
             return markertrace(*arguments)
@@ -152,6 +154,7 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("markertrace.plans.trail.AFTER_FAILURE_S", 0.3)
     monkeypatch.setattr("markertrace.plans.inspection.SETTLE_S", 0.1)
+    monkeypatch.setattr("markertrace.plans.stages.SILENCE_S", 0.3)
     for name in ("MARKERTRACE_API_KEY", "VLLM_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     made = Rig(tmp_path)

@@ -1,6 +1,6 @@
 """The real command line, which is signalled, or finds the disk full, as it reaches a given event.
 
-python sabotage.py EVENT SIGKILL|SIGTERM|SIGINT|SIGHUP|FULL|FULL_FOR_GOOD run ...
+python sabotage.py EVENT SIGKILL|SIGTERM|SIGINT|SIGHUP|SIGQUIT|FULL|FULL_FOR_GOOD run ...
 """
 
 import errno
@@ -34,5 +34,6 @@ def sabotage(self, event):
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits "ignore"
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 progress.Progress.__call__ = sabotage
 main()

@@ -93,15 +93,37 @@ def test_a_server_without_a_receipt_gets_no_request(rig):
     assert code == 1 and "no selftest receipt" in printed and not rig.candidate.probes
 
 
-@pytest.mark.parametrize(("digest", "status"), [(DIGEST, "passed"), ("sha256:" + "ef" * 32, "failed")])
-def test_an_attestation_must_be_for_the_image_that_serves(rig, digest, status):
+def attest(rig, digest, status="passed"):
     image = {"name": "vllm", "digest": digest}
-    attestation = {"schema": "markertrace-attestation/1", "status": "passed", "image": image, "base": image}
+    attestation = {"schema": "markertrace-attestation/1", "status": status, "image": image, "base": image}
     attestation |= {"patches": [], "platforms": [], "build_receipt_sha256": None, "reasons": []}
     (rig.folder / "attested.json").write_text(json.dumps(attestation))
+    return attestation
+
+
+@pytest.mark.parametrize(("digest", "status"), [(DIGEST, "passed"), ("sha256:" + "ef" * 32, "failed")])
+def test_an_attestation_must_be_for_the_image_that_serves(rig, digest, status):
+    attestation = attest(rig, digest)
     rig.attach("--image-command", f"echo {DIGEST}", "--attestation", "attested.json")
     assert rig.check("attestation") == status
     assert json.loads((rig.out / "attestation.json").read_bytes()) == attestation
+
+
+@pytest.mark.parametrize(
+    ("status", "fixed", "words"),
+    [
+        ("failed", "", "did not pass"),
+        ("passed", f'image = "sha256:{"cd" * 32}"', "another image"),
+        ("passed", 'patches = ["eos-override"]', "eos-override"),
+    ],
+)
+def test_an_attestation_that_cannot_fit_is_refused_with_nothing_touched(rig, status, fixed, words):
+    attest(rig, DIGEST, status)
+    rig.edit("plan.toml", "tp = 2", fixed)
+    code, printed = markertrace(
+        "run", "plan.toml", "--swap", "swap.toml", "--attestation", "attested.json", "--out", "out"
+    )
+    assert code == 1 and words in printed and not rig.out.exists() and not rig.incumbent.keys
 
 
 def test_a_restart_during_the_run_fails_it(rig):
@@ -140,6 +162,16 @@ def test_a_logs_command_stands_for_the_file(rig):
         markertrace("run", "plan.toml", "--endpoint", rig.candidate.url, "--logs-command", to_stderr, "--out", "out")[0]
         == 0
     )
+
+
+def test_a_logs_command_that_is_slower_than_the_wait_loses_nothing(rig):
+    """Its first read after the request is taken before the trace is there, and outlasts trace_s."""
+    rig.edit("plan.toml", "trace_s = 10", "trace_s = 0.1")
+    rig.edit("plan.toml", "budget = 40", "budget = 26")
+    rig.candidate.log, rig.candidate.behave = rig.folder / "held.log", rig.candidate.replay
+    slow = "sh -c 'cat candidate.log; sleep 0.3; cat held.log >> candidate.log; : > held.log'"
+    code, _ = markertrace("run", "plan.toml", "--endpoint", rig.candidate.url, "--logs-command", slow, "--out", "out")
+    assert code == 0 and verdicts(rig) == [["forced"]] and "reconciled" not in rig.outcome["skipped"][0]["why"]
 
 
 def test_the_key_is_sent_and_never_stored(rig, monkeypatch):

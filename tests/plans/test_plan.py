@@ -28,6 +28,10 @@ from tests.plans.standin import ROOT
         ("[constants]", 'endpoint = "http://x"\n[constants]', ["no part of a plan", "--endpoint"]),
         ("[constants]", 'rules = "stop-aware"\n[constants]', ["rules", "`stop-aware/1`"]),
         ("[constants]", 'rules = "stopaware/1"\n[constants]', ["rules", "`stop-aware/1`"]),
+        ("[constants]", "max_tokens = 5\n[constants]", ["`max_tokens`", "belongs under [constants]."]),
+        ("[constants]", 'image = "x"\n[constants]', ["belongs under [candidate]"]),
+        ("tp = 2", "close = 2", ["candidate.close", "at the top"]),
+        ("tp = 2", 'model = "x"', ["--model"]),
         ('name = "second"', 'name = "first"', ["two cases are named"]),
         ('name = "second"', 'name = "../second"', ["cases[1].name", "a-z"]),
         ("tp = 2", 'image = "vllm:latest"', ["candidate.image", "not a tag"]),
@@ -53,9 +57,18 @@ def test_a_misspelt_plan_or_patch_gets_the_nearest(rig):
     assert code == 2 and "`split-top-p`" in printed and not rig.out.exists()
 
 
+def test_an_edited_copy_of_a_shipped_plan_is_not_passed_over(rig):
+    copy = rig.folder / "marker-probe.toml"
+    copy.write_text(shipped_plans()["marker-probe"].read_text().replace("[candidate]\n", "[candidate]\ntp = 4\n"))
+    for code, printed in (rig.attach(plan="marker-probe"), markertrace("freeze", "marker-probe")):
+        assert code == 2 and "./marker-probe.toml differs" in printed and not rig.out.exists()
+    assert rig.attach(plan=copy.name)[0] == 1 and rig.check("tp") == "failed"
+
+
 def test_every_shipped_plan_and_swap_example_loads():
     assert all(load_plan(name).plan.name == name for name in shipped_plans())
-    assert len([parse(path.read_bytes(), Swap, path) for path in ROOT.glob("examples/swap/*.toml")]) == 2
+    swaps = [parse(path.read_bytes(), Swap, path) for path in ROOT.glob("examples/swap/*.toml")]
+    assert len(swaps) == 2 and all(swap.candidate.alive for swap in swaps)
 
 
 def test_the_marker_probe_is_bounded_and_its_sums_add_up():

@@ -75,7 +75,7 @@ def test_one_command_finishes_a_killed_run(rig, event):
 
 @pytest.mark.parametrize(
     ("event", "name"),
-    [("Started", "SIGINT"), ("start-candidate", "SIGHUP"), ("inspect", "SIGTERM"), ("Sending", "SIGTERM")],
+    [("Started", "SIGINT"), ("start-candidate", "SIGHUP"), ("inspect", "SIGQUIT"), ("Sending", "SIGTERM")],
 )
 def test_a_signal_ends_the_work_and_restores(rig, event, name):
     rig.candidate.behave = rig.candidate.hang
@@ -120,9 +120,10 @@ def test_a_swap_that_goes_wrong_is_undone(rig, old, new, code):
     assert rig.stops == [code] and not rig.candidate.probes and restoration(rig)[0] == "restored"
 
 
-def test_an_incumbent_that_lingers_on_a_shared_address_is_not_probed(rig):
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_an_incumbent_that_lingers_on_a_shared_address_is_not_probed(rig, host):
     rig.edit("plan.toml", "trace_s = 10", "startup_s = 1")
-    rig.edit("swap.toml", rig.candidate.url, rig.incumbent.url)
+    rig.edit("swap.toml", rig.candidate.url, rig.incumbent.url.replace("127.0.0.1", host))
     rig.edit("swap.toml", '["rm", "-f", "incumbent.up"]', '["true"]')
     assert rig.swap()[0] == 1 and rig.stops == ["incumbent_still_up"] and not rig.incumbent.probes
 

@@ -42,6 +42,7 @@ class _Run:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._stdout = options, sys.stdout
         self._receipts: list[Receipt] = []
+        self._untested: list[str] = []
 
     def run(self) -> int:
         with _stdout_to_stderr() as self._stdout:
@@ -60,10 +61,19 @@ class _Run:
         from markertrace.selftests import gates
 
         chosen = gates.Options(waive_sampling=bool(options.waive), require_cupy=options.require_cupy)
+        self._untested, unusable = [str(device) for device in devices], []
         for device in devices:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            self._receipts.append(gates.run(device, build, chosen, self._timed_out))
+            try:
+                if device.type == "cuda":
+                    torch.cuda.set_device(device)
+                self._untested.remove(str(device))
+                self._receipts.append(gates.run(device, build, chosen, self._timed_out))
+            except MarkertraceError as error:
+                unusable.append(f"{device}: {error}")
+            except Exception as error:  # busy, in exclusive mode, or faulty; the others can still be tested
+                unusable.append(f"{device} cannot be used ({error!s:.200}). Leave it out with CUDA_VISIBLE_DEVICES.")
+        if unusable:
+            raise MarkertraceError("\n".join(unusable))
 
     def _timed_out(self, receipt: Receipt) -> None:
         self._receipts.append(receipt)
@@ -81,13 +91,20 @@ class _Run:
             "device": self._options.device,
             "vllm_from": "unpacked wheel, with stand-ins for all but its sampler" if source else "installed package",
             "error": error and str(error),
+            "not_tested": self._untested,
             "devices": [receipt.document() for receipt in self._receipts],
         }
         text = json.dumps(document, indent=2) + "\n"
-        for path, content in ((self._options.output, text.encode()), (self._options.junit, junit_xml(document))):
-            if path:
-                write_new(path, content)
-        self._stdout.write(text if self._options.json else "".join(map(_summary, self._receipts)))
+        for path, content in ((self._options.junit, junit_xml(document)), (self._options.output, text.encode())):
+            try:
+                if path:
+                    write_new(path, content)
+            except MarkertraceError as failure:  # the other file is still wanted
+                error = MarkertraceError(f"{error}\n{failure}") if error else failure
+        summary = "".join(map(_summary, self._receipts)) + "".join(f"not tested: {name}\n" for name in self._untested)
+        if source and self._receipts:
+            summary += f"vLLM came from an {document['vllm_from']}.\n"
+        self._stdout.write(text if self._options.json else summary)
         self._stdout.flush()
         if error:
             print(f"markertrace: {printable(str(error), lines=True)}", file=sys.stderr)

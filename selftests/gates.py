@@ -6,7 +6,7 @@ import gc
 import importlib
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,19 +46,23 @@ def run(device: Any, build: dict[str, Any], options: Options, timed_out: Callabl
             )
         interpreter.prepare()
         interpreter.route_top_p_as_on_cuda()
-    witness = Witness(device)
-    if options.require_cupy and not witness.present:
-        raise MarkertraceError(
-            f"CuPy is required, but {witness.facts['reason']}. Install the extra cuda12 or cuda13, and use a GPU."
-        )
     gates = Gate("marker", *MARKER_LIMITS), Gate("sampling", *SAMPLING_LIMITS)
-    receipt = Receipt(_describe(device), build, *gates, witness.facts)
+    receipt = Receipt(_describe(device), build, *gates)
 
     def give_up() -> None:
         timed_out(receipt)
 
-    marker_cases = marker_gate.run(receipt.marker, device, options.markers, options.shape, witness)
-    _run_gate(receipt.marker, marker_cases, device, give_up)
+    def marker_cases() -> Iterator[Case]:
+        witness = Witness(device)  # it compiles and loads a kernel, so it too is under the time limit
+        receipt.witness = witness.facts
+        if options.require_cupy and not witness.present:
+            raise MarkertraceError(
+                f"CuPy is required, but {witness.facts['reason']}. It needs a GPU, the extra cuda12 or cuda13, "
+                "and a home folder or CUPY_CACHE_DIR that it can write."
+            )
+        yield from marker_gate.run(receipt.marker, device, options.markers, options.shape, witness)
+
+    _run_gate(receipt.marker, marker_cases(), device, give_up)
     if options.waive_sampling:
         receipt.sampling.status = WAIVED
     elif receipt.marker.status == PASSED:
@@ -71,7 +75,8 @@ def _describe(device: Any) -> dict[str, Any]:
         return {"type": "cpu", "name": "Triton's interpreter", "uuid": None}
     properties = torch.cuda.get_device_properties(device)
     capability = f"{properties.major}.{properties.minor}"
-    return {"type": "cuda", "name": properties.name, "uuid": f"GPU-{properties.uuid}", "capability": capability}
+    identity = {"index": device.index, "name": properties.name, "uuid": f"GPU-{properties.uuid}"}
+    return {"type": "cuda", **identity, "capability": capability}
 
 
 def _run_gate(gate: Gate, cases: Iterable[Case], device: Any, give_up: Callable[[], None]) -> None:
@@ -92,7 +97,11 @@ def _run_gate(gate: Gate, cases: Iterable[Case], device: Any, give_up: Callable[
         if gate.peak_bytes is not None and gate.peak_bytes > gate.limit_bytes:
             problem = f"its tensors peaked at {gate.peak_bytes >> 20} MiB, above the limit of {gate.limit_bytes >> 20}"
             gate.cases.append(Case("memory", problem, "Run `markertrace patch check`: this sampler is not as listed."))
+    except MarkertraceError:
+        raise
     except Exception as error:
+        if advice := _advice_for_the_machine(error):
+            raise MarkertraceError(f"The {gate.name} gate cannot run here: {error!s:.300}. {advice}") from None
         fix = f"Run `markertrace patch check` on this vLLM. {_CHECK_THE_DEVICE}"
         gate.cases.append(Case(gate.running, f"it raised {error!r:.400}", fix))
     finally:
@@ -100,6 +109,15 @@ def _run_gate(gate: Gate, cases: Iterable[Case], device: Any, give_up: Callable[
         watchdog.join()
     gate.seconds = time.monotonic() - started
     gate.status = FAILED if gate.failure else PASSED
+
+
+def _advice_for_the_machine(error: Exception) -> str:
+    """Some faults say nothing about vLLM."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return "Free about 1 GiB on the device."
+    if "C compiler" in str(error):
+        return "Triton builds its launcher with one: install gcc and Python's headers."
+    return "Check that TMPDIR and TRITON_CACHE_DIR can be written." if isinstance(error, OSError) else ""
 
 
 class Meter:

@@ -50,6 +50,7 @@ def prepare() -> None:
     interpreter._patch_lang = patch_once
     libdevice.log1p = lambda x: tl.tensor(interpreter.TensorHandle(np.log1p(x.handle.data), x.handle.dtype), x.type)
     _skip_idle_work(interpreter)
+    _remember_types(tl, interpreter.interpreter_semantic)
     # Masked lanes overflow and take log(0) by design, as they do silently on a GPU.
 
     warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"triton\.runtime\.interpreter")
@@ -67,9 +68,40 @@ def _skip_idle_work(interpreter: Any) -> None:
     interpreter._get_np_dtype = cached_numpy_type
     # Overflow checks feed device assertions, which are off outside debug mode.
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+    interpreter._validate_np_data_size = lambda *unused: True
     # The tensors are on the host already.
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *unused: None
+
+
+def _remember_types(tl: Any, semantic: Any) -> None:
+    """The interpreter runs the compiler's type checks on every operation, which costs more than the arithmetic."""
+    stock_init, stock_check, shapes = tl.tensor.__init__, semantic.binary_op_type_checking_impl, {}
+
+    def init(tensor: Any, handle: Any, type: Any) -> None:
+        if type.name not in shapes:
+            stock_init(tensor, handle, type)
+            shapes[type.name] = tensor.shape, tensor.numel
+        tensor.handle, tensor.type, tensor.dtype = handle, type, type.scalar
+        tensor.shape, tensor.numel = shapes[type.name]
+
+    def check(left: Any, right: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors = left.__class__ is right.__class__ is tl.tensor
+        if tensors and left.type.name == right.type.name and left.dtype.name in ("fp32", "int32", "uint32", "int64"):
+            return left, right  # nothing to promote and nothing to broadcast
+        return stock_check(left, right, *args, **kwargs)
+
+    stock_block = tl.block_type.__init__
+    blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    def block(kind: Any, element: Any, shape: Any) -> None:
+        key = (element.name, *map(int, shape))
+        if key not in blocks:
+            stock_block(kind, element, shape)
+            blocks[key] = vars(kind).copy()
+        vars(kind).update(blocks[key])
+
+    tl.tensor.__init__, tl.block_type.__init__, semantic.binary_op_type_checking_impl = init, block, check
 
 
 @functools.cache

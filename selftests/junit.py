@@ -9,11 +9,13 @@ from markertrace.text import printable
 
 
 def junit_xml(document: dict[str, Any]) -> bytes:
-    root = ElementTree.Element("testsuites", name="markertrace selftest")
+    root = ElementTree.Element("testsuites", name=f"markertrace selftest, vLLM from an {document['vllm_from']}")
     if document["error"]:
         _case(_suite(root, "set-up", 0), "set-up", "error", document["error"])
-    for number, receipt in enumerate(document["devices"]):
-        device = f"cuda:{number}" if receipt["device"]["type"] == "cuda" else "cpu interpreter"
+    for device in document["not_tested"]:
+        _case(_suite(root, device, 0), "both gates", "skipped", "not tested")
+    for receipt in document["devices"]:
+        device = f"cuda:{receipt['device']['index']}" if receipt["device"]["type"] == "cuda" else "cpu interpreter"
         for name in ("marker", "sampling"):
             gate = receipt[name]
             suite = _suite(root, f"{name} gate on {device}", gate["seconds"])

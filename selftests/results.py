@@ -59,7 +59,7 @@ class Receipt:
     build: dict[str, Any]
     marker: Gate
     sampling: Gate
-    witness: dict[str, Any] = field(default_factory=dict)
+    witness: dict[str, Any] = field(default_factory=lambda: {"present": False, "reason": "it did not start"})
 
     @property
     def failure(self) -> str:
@@ -71,7 +71,8 @@ class Receipt:
 
     @property
     def headline(self) -> str:
-        place = self.device["name"] if self.device["type"] == "cuda" else "the CPU interpreter, not CUDA"
+        on_cuda = self.device["type"] == "cuda"
+        place = "cuda:{index} ({name})".format(**self.device) if on_cuda else "the CPU interpreter, not CUDA"
         unlisted = ", an unlisted build" if self.build.get("unlisted") else ""
         gates = f"marker gate {self.marker.status}, sampling gate {self.sampling.status}".replace("_", " ")
         return f"{gates} on {place}{unlisted}"

@@ -14,6 +14,9 @@ from markertrace.selftests.results import Case, Gate
 
 POLICY = "upstream-count-v1"
 TOP_P = 0.95
+#: The kernels sum in float32, and a healthy one ends a token short on about one row in a thousand, with a mass of
+#: some 4e-8 under p. This allowance is half of one boundary token at the CUDA shapes.
+ROUNDING = 1e-6
 SEEDS = (58231, 42)
 FORCED_LOGITS = (1e9, 1e9 / 0.6)  # as stored, and after a temperature of 0.6
 #: Vocabulary, forced token, rows.
@@ -33,19 +36,19 @@ def run(gate: Gate, device: Any, build: dict[str, Any], shapes: Shapes | None = 
             "On vLLM 0.30 to 0.32 this is the split top-p fault: apply the split-top-p patch, or use 0.33 or later."
         )
 
-    generator = torch.Generator(device).manual_seed(SEEDS[0])
+    generator = np.random.default_rng(SEEDS[0])
     for vocabulary, token, rows in shapes:
         for value in FORCED_LOGITS:
             gate.running = f"forced token {token} of {vocabulary}, {rows} rows, logit {value:.3g}"
-            logits = _noise(rows, vocabulary, generator)
+            logits = _noise(rows, vocabulary, generator).to(device)
             logits[:, token] = value
             problem = forced_problem(logits.cpu().numpy(), _masked(sampler.apply_top_k_top_p, logits), token)
             yield Case(gate.running, problem, f"{advice} {_WAIVE}")
     for seed in SEEDS:
-        generator.manual_seed(seed)
+        generator = np.random.default_rng(seed)
         for vocabulary, _, rows in shapes:
             gate.running = f"ordinary rows, seed {seed}, vocabulary {vocabulary}, {rows} rows"
-            logits = _noise(rows, vocabulary, generator)
+            logits = _noise(rows, vocabulary, generator).to(device)
             kept, native = (_masked(f, logits) for f in (sampler.apply_top_k_top_p, sampler.apply_top_k_top_p_pytorch))
             difference, largest = count_figures(kept, native)
             problem = ordinary_problem(logits.cpu().numpy(), kept, native)
@@ -53,8 +56,9 @@ def run(gate: Gate, device: Any, build: dict[str, Any], shapes: Shapes | None = 
             yield Case(gate.running, problem, f"Serve a build whose top-p passes. {_WAIVE}", figures)
 
 
-def _noise(rows: int, vocabulary: int, generator: Any) -> Any:
-    return torch.randn(rows, vocabulary, generator=generator, device=generator.device, dtype=torch.float32)
+def _noise(rows: int, vocabulary: int, generator: np.random.Generator) -> Any:
+    """Drawn on the host: a CUDA generator gives other rows on each model of GPU."""
+    return torch.from_numpy(generator.standard_normal((rows, vocabulary), dtype=np.float32))
 
 
 def _masked(top_p: Any, logits: Any) -> NDArray[np.float32]:
@@ -99,7 +103,7 @@ def ordinary_problem(logits: NDArray[np.float32], masked: NDArray[np.float32], n
 
 
 def reference_prefix(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The fewest largest logits whose mass reaches p, which is taken as the float32 that the kernel gets."""
+    """The fewest largest logits whose mass reaches p, to within rounding."""
     descending = np.sort(logits)[::-1]
     mass = np.exp(descending.astype(np.float64) - float(descending[0])).cumsum()
-    return descending[: int(np.searchsorted(mass, float(np.float32(TOP_P)) * mass[-1])) + 1]
+    return descending[: int(np.searchsorted(mass, (TOP_P - ROUNDING) * mass[-1])) + 1]

@@ -1,7 +1,7 @@
 """Coverage-guided fuzzing of the readers, with atheris: make fuzz
 
 An input is a log, a line of "=====", and a response. Checksums are made right again for most inputs, or no mutation
-would get past them. A crash is saved under .cache/fuzz; add it to tests/analyzer/test_fuzz_finds.py.
+would get past them. A crash is saved under .cache/fuzz; turn it into a test.
 """
 
 import re

@@ -28,7 +28,13 @@ def run_with_ray(function, *arguments, **env):
         pytest.skip("this user cannot make a network namespace")
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:  # short: Ray puts sockets in it
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        env |= {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "1"}
+        env |= {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_DEDUP_LOGS": "1",
+            "RAY_worker_niceness": "0",
+        }
         env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONPATH": str(ROOT)}
         env.setdefault("VLLM_CACHE_ROOT", os.environ.get("VLLM_CACHE_ROOT", str(Path.home() / ".cache" / "vllm")))
         command = [*PRIVATE_NETWORK, sys.executable, "-m", "tests.ray_cluster", function, *map(str, arguments)]

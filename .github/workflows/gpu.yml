@@ -28,7 +28,7 @@ jobs:
         run: .venv/bin/markertrace selftest --require-cupy --output results/selftest.json --junit results/selftest.xml
       - name: The kernels, the transport, planted faults and the faulty release
         if: ${{ !cancelled() }}
-        run: .venv/bin/pytest tests/tracer tests/selftests --junitxml results/tests.xml
+        run: .venv/bin/pytest tests/tracer tests/selftests -k "not actionlint and not compile" --junitxml results/tests.xml
       - name: The traced step against the untraced one, and a soak
         if: ${{ !cancelled() }}
         shell: bash

@@ -28,4 +28,5 @@ def register() -> None:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
 
     CpuPlatform.check_and_update_config = staticmethod(keep_gpu_defaults)
+    CpuPlatform.ray_device_key = "NPU"  # Ray places workers by accelerator, and takes a count of these on trust
     CpuPlatform.get_attn_backend_cls = staticmethod(lambda *args, **kwargs: f"{WORKER}.Attention")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from markertrace.errors import MarkertraceError
 from markertrace.runtime_patches.tracer.layout import Markers, Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.observer import Observer
@@ -125,3 +126,12 @@ def test_on_cuda_the_gates_pass_within_their_limits_and_give_their_memory_back(d
     receipt = gates.run(device, BUILD, gates.Options(require_cupy=True), timed_out=None)
     assert (receipt.failure, receipt.summary()["device"]) == ("", "cuda")
     assert torch.cuda.memory_allocated(device) <= before
+
+
+def test_a_full_device_is_not_blamed_on_vllm(device, monkeypatch):
+    def full(*args):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(marker_gate, "run", full)
+    with pytest.raises(MarkertraceError, match="Free about 1 GiB"):
+        gates.run(device, BUILD, gates.Options(), timed_out=None)

@@ -22,6 +22,15 @@ def test_vllms_own_pytorch_mask_passes(rows):
     assert sampling_gate.ordinary_problem(logits, native, native) == ""
 
 
+def test_a_healthy_kernel_that_rounds_one_token_short_passes(device):
+    import torch
+    from vllm.v1.sample.ops import topk_topp_sampler as vllm
+
+    logits = torch.randn(1, 154856, generator=torch.Generator().manual_seed(505)).to(device)
+    masks = (sampling_gate._masked(f, logits) for f in (vllm.apply_top_k_top_p, vllm.apply_top_k_top_p_pytorch))
+    assert sampling_gate.ordinary_problem(logits.cpu().numpy(), *masks) == ""
+
+
 def test_a_mask_that_keeps_too_much(rows):
     logits, native = rows
     assert "outside upstream-count-v1" in sampling_gate.ordinary_problem(logits, logits, native)

@@ -84,7 +84,10 @@ def test_with_pipeline_parallelism_the_last_stage_traces(tmp_path):
 
 @pytest.mark.slow
 def test_with_data_parallelism_each_request_belongs_to_its_engine(tiny, tmp_path):
-    with CpuServer(tiny, tmp_path / "log", flags=[*WITNESS, "--data-parallel-size", "2"]) as server:
+    one_node_for_both = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}  # vLLM asks only whether it is set
+    with CpuServer(
+        tiny, tmp_path / "log", flags=[*WITNESS, "--data-parallel-size", "2"], env=one_node_for_both
+    ) as server:
         client = Client(server)
         pinned = [request | {"headers": {"X-data-parallel-rank": str(n % 2)}} for n, request in enumerate(SHORT)]
         receipt = assert_vllm_agrees(client, client.ask_all(pinned))
@@ -99,7 +102,9 @@ def serve_on_ray(model, log):
 
 @pytest.mark.slow
 def test_the_ray_executor(tiny, tmp_path):
-    run_with_ray(f"{__name__}:serve_on_ray", tiny, tmp_path / "log", RAY_OVERRIDE_RESOURCES='{"GPU": 2}')
+    env = {"RAY_OVERRIDE_RESOURCES": '{"NPU": 2}', "VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    env["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = "markertrace.rehearsal.plugin.register"  # before vLLM's plugins
+    run_with_ray(f"{__name__}:serve_on_ray", tiny, tmp_path / "log", **env)
     assert "(RayWorker" in (tmp_path / "log").read_text()
 
 

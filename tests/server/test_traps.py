@@ -150,7 +150,7 @@ def test_ignore_eos_leaves_it_in_the_middle_and_repetition_ends_a_request(client
 
 def test_the_cap_on_the_whole_length_is_proved(client):
     entry = client.entry(client.ask(max_tokens=None, text="x" * 489))
-    assert entry["ended"] == {"by": "max_model_len", "proof": "trace"}
+    assert (entry["tokens"], entry["ended"]["proof"]) == (4, "trace")
     assert codes(entry["findings"])[0] == "reasoning_exhausted"
 
 

@@ -34,6 +34,9 @@ ENVIRONMENT = interpreter.ENVIRONMENT | {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
+    # The interpreter makes and frees arrays so fast that handing their pages back costs a third of its time.
+    "MALLOC_TOP_PAD_": str(64 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
     # The interpreter runs a vocabulary-wide kernel far slower than any GPU step.
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "1200",
 }

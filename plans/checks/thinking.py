@@ -78,8 +78,9 @@ def judge_turn(turn: Turn, control: Control, allowance: Thinking) -> None:
 
 
 def _ended_by_itself(turn: Turn, allowance: Thinking) -> None:
-    # A server that parsed a tool call says so, even where the cap is what ended the turn.
-    capped = turn.finish_reason == "length" or bool(turn.calls and (turn.output_tokens or 0) >= allowance.cap)
+    # A server may say "tool_calls" or "completed" even where the cap is what ended the turn.
+    spent = (turn.output_tokens or 0) >= allowance.cap
+    capped = turn.finish_reason == "length" or (spent and bool(turn.calls or not visible_answer(turn)))
     if capped and turn.calls:
         raise Failed("ran_on", f"The model made a tool call, and went on to the cap of {allowance.cap}. {RUN_ON_HINT}")
     if capped and not visible_answer(turn):
@@ -133,10 +134,13 @@ def _shows_the_reasoning_expected(turn: Turn, control: Control) -> None:
 
 def _kept_to_its_allowance(turn: Turn, allowance: Thinking) -> None:
     if turn.output_tokens is None or (turn.reasoning and not turn.reasoning_tokens):
-        return  # the server does not say how its output divides
-    visible = turn.output_tokens - (turn.reasoning_tokens or 0)
+        # The server does not say how its output divides, and no word is less than a token.
+        visible, at_least = len(turn.content.split()), "at least "
+    else:
+        visible, at_least = turn.output_tokens - (turn.reasoning_tokens or 0), ""
     if visible > allowance.answer_tokens:
         hint = RUN_ON_HINT if turn.calls else "Headroom is for reasoning alone; raise answer_tokens if this is wanted."
         raise Failed(
-            "answer_too_long", f"The answer took {visible} tokens, and is allowed {allowance.answer_tokens}. {hint}"
+            "answer_too_long",
+            f"The answer took {at_least}{visible} tokens, and is allowed {allowance.answer_tokens}. {hint}",
         )

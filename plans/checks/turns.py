@@ -69,6 +69,7 @@ class _Usage(msgspec.Struct):
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
+    reasoning_tokens: int | None = None  # SGLang
 
 
 class _Completion(msgspec.Struct):
@@ -190,7 +191,7 @@ def _joined(chunks: list[_Completion]) -> Turn:
         finish_reason=next((choice.finish_reason for choice in reversed(choices) if choice.finish_reason), None),
         prompt_tokens=usage.prompt_tokens,
         output_tokens=usage.completion_tokens,
-        reasoning_tokens=(usage.completion_tokens_details or _Details()).reasoning_tokens,
+        reasoning_tokens=(usage.completion_tokens_details or usage).reasoning_tokens,
         cached_tokens=(usage.prompt_tokens_details or _Details()).cached_tokens,
     )
 

@@ -191,10 +191,18 @@ ANY, REQUIRED, FORBIDDEN = Control(), Control(reasoning="required"), Control(rea
         (turn("a", "r", output=240, counted=190), ANY, "passed"),
         (turn("a", "r", output=60, counted=9), ANY, "answer_too_long"),
         (turn("a", "r", output=60), ANY, "passed"),
+        (turn("a " * 51, "r", output=60), ANY, "answer_too_long"),
+        (turn("", "r r", "stop", output=250), ANY, "reasoning_exhausted"),
     ],
 )
 def test_what_every_turn_must_satisfy(reply, control, expected):
     assert verdict(judge_turn, reply, control, ALLOWANCE) == expected
+
+
+def test_a_count_of_reasoning_at_the_top_of_usage_is_evidence():
+    reply = {"choices": [{"message": {"content": "20"}, "finish_reason": "stop"}], "usage": {"reasoning_tokens": 40}}
+    read = turns.from_completion(json.dumps(reply).encode())
+    assert verdict(judge_turn, read, FORBIDDEN, ALLOWANCE) == "reasoning_forbidden"
 
 
 def test_a_streamed_call_is_joined_from_its_pieces():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from markertrace.bundles.verify import Bundle
 from markertrace.errors import Refused
 from markertrace.plans import closing
 from markertrace.plans.checks.results import GATES, Finding, Gate
+from markertrace.plans.checks.settings import Capacity, Checks, Preflight, Quality
+from markertrace.plans.checks.thinking import Control
 from markertrace.plans.events import Seen
 from markertrace.plans.outcome import Outcome
 from markertrace.plans.plan import Plan, parse_plan
@@ -34,6 +37,10 @@ class Evidence:
     def gates(self) -> list[Gate]:
         return self.outcome.qualification.gates if self.outcome.qualification else []
 
+    @property
+    def fingerprint(self) -> str:
+        return self.outcome.qualification.system_fingerprint if self.outcome.qualification else ""
+
 
 def evidence_in(bundle: Bundle) -> Evidence:
     """Only what the run itself sealed counts. Nothing that was added later can qualify an image."""
@@ -47,7 +54,7 @@ def evidence_in(bundle: Bundle) -> Evidence:
 def objections(evidence: Evidence, switch: Switch) -> list[Finding]:
     """All of them at once, since each new qualification costs a GPU run."""
     found = [*_kind_of_run(evidence), *_gates(evidence), *_identity(evidence.candidate, switch)]
-    found += [*_log_is_the_candidates(evidence), *_overlay(evidence, switch)]
+    found += [*_coverage(evidence, switch), *_log_is_the_candidates(evidence), *_overlay(evidence, switch)]
     if not switch.back:
         found.append(Finding("no_rollback", "The switch file declares no rollback. Add the commands that undo it."))
     return found
@@ -56,6 +63,13 @@ def objections(evidence: Evidence, switch: Switch) -> list[Finding]:
 def caveats(evidence: Evidence) -> Iterator[str]:
     """What does not stand in the way, and what whoever confirms should know."""
     yield from (f"The plan skips in {gate.name}: {', '.join(gate.skipped)}." for gate in evidence.gates if gate.skipped)
+    if checks := evidence.plan.checks:
+        if smaller := list(_smaller_than_shipped(checks)):
+            yield f"The plan asks less than the shipped one: {', '.join(smaller)}."
+        if checks.thinking.label != Control().label:
+            yield f"The gates ran with {checks.thinking.label}. They say little of clients that do not send that."
+    if len(images := evidence.candidate.images) > 1:
+        yield f"The image command printed {len(images)} digests, and the run cannot tell which of them served."
     if evidence.candidate.overlay is None:
         yield "That no file was patched in place rests on the switch file's word."
     if evidence.candidate.selftest == "cpu":
@@ -64,6 +78,45 @@ def caveats(evidence: Evidence) -> Iterator[str]:
         yield "The checks ran from a checkout with uncommitted changes."
     if unverified := [check.name for check in evidence.outcome.checks if check.status == "unverified"]:
         yield f"The run could not verify: {', '.join(unverified)}."
+
+
+def _smaller_than_shipped(checks: Checks) -> Iterator[str]:
+    shipped = _sizes(Checks(preflight=Preflight(), capacity=Capacity(), quality=Quality()))
+    return (f"{name} {size} for {shipped[name]}" for name, size in _sizes(checks).items() if size < shipped[name])
+
+
+def _sizes(checks: Checks) -> dict[str, int]:
+    preflight, capacity, quality = (
+        checks.preflight or Preflight(),
+        checks.capacity or Capacity(),
+        checks.quality or Quality(),
+    )
+    return {
+        "needle_tokens": preflight.needle_tokens,
+        "concurrent_calls": preflight.concurrent_calls,
+        "repeats": preflight.repeats,
+        "controls": len(preflight.controls),
+        "prompt_tokens": capacity.prompt_tokens,
+        "requests": sum(level.requests for level in capacity.levels),
+        "concurrency": max(level.concurrency for level in capacity.levels),
+        "attempts": quality.attempts,
+        "context_tokens": max(quality.context_tokens),
+    }
+
+
+def _coverage(evidence: Evidence, switch: Switch) -> Iterator[Finding]:
+    """A gate passes on the checks that it ran, and on whichever servers answered them."""
+    if skipped := sorted({name for gate in evidence.gates for name in gate.skipped} - {*switch.accept_skipped}):
+        yield Finding(
+            "checks_skipped",
+            "The plan skipped checks. Qualify with them, or if the image may serve without them, "
+            f"add them to the switch file: accept_skipped = {json.dumps(skipped)}",
+        )
+    if evidence.outcome.qualification and evidence.outcome.qualification.mixed_servers:
+        yield Finding(
+            "mixed_servers",
+            f"The replies have more than one system_fingerprint, so other servers answered some checks. {_AGAIN}",
+        )
 
 
 def _kind_of_run(evidence: Evidence) -> Iterator[Finding]:

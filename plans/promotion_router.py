@@ -32,6 +32,8 @@ class Sighting(msgspec.Struct):
     tool_call_problem: str | None = "it was not sent"
     tool_call_reply: str = ""
     system_fingerprint: str = ""
+    #: The model that the tool call's reply names.
+    answered_by: str = ""
 
     def shows(self, text: str) -> bool:
         whole_word = rf"(?<![\w.-]){re.escape(text)}(?![\w.-])"
@@ -83,9 +85,9 @@ class Router:
         return await run_command("identity", switch.identity, min(IDENTITY_S, switch.command_s), self.file.path.parent)
 
     async def sight(self, plan: Plan | None, model: str | None) -> Sighting:
-        """With no model, the first one listed is asked. The call is the plan's regression case, as it was qualified."""
+        """The call is the plan's regression case. The old server may lack the model, and is asked for its first."""
         seen = Sighting(await self.identity(), await endpoint.models(self.client) or {})
-        if model := model or next(iter(seen.models), None):
+        if model := model if model in seen.models else next(iter(seen.models), model):
             checks = plan.checks if plan else None
             case = checks.preflight.regression if checks and checks.preflight else prompts.REGRESSION
             thinking, constants = checks.thinking if checks else Thinking(), plan.constants.members() if plan else {}
@@ -94,7 +96,8 @@ class Router:
             check = await examiner.check(Gate("router"), "tool", lambda trial: preflight.regression(trial, call))
             seen.tool_call_problem = next((f"{each.code}: {each.message}" for each in check.failures()), None)
             seen.tool_call_reply = self._last_reply.decode(errors="replace")
-            seen.system_fingerprint = examiner.first.fingerprint if examiner.first else ""
+            if examiner.first:
+                seen.system_fingerprint, seen.answered_by = examiner.first.fingerprint, examiner.first.model
         return seen
 
 

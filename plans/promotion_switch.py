@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from markertrace.errors import MarkertraceError
 from markertrace.plans import tomlfiles
+from markertrace.plans.checks.settings import PreflightCheck, QualityCheck
 from markertrace.plans.client import base_url
 from markertrace.plans.plan import Seconds, Text
 from markertrace.plans.site import Argv, Steps, argvs
@@ -35,6 +36,8 @@ class Switch(Struct, frozen=True, kw_only=True):
     identity: Argv
     #: For an untraced candidate, whose bundle cannot show that no file was patched in place.
     vouch_no_overlay: bool = False
+    #: The checks that the plan skipped, and that the image may serve without.
+    accept_skipped: list[Literal[PreflightCheck, QualityCheck]] = []
     command_s: Seconds = 600
     ready_s: Seconds = 900
     request_s: Seconds = 300

@@ -35,6 +35,7 @@ class Examiner:
     constants: Mapping[str, Any] = field(default_factory=dict)
     #: Later replies must name the same model, or a router has fallen back to another one midway.
     first: Turn | None = field(default=None, init=False)
+    fingerprints: set[str] = field(default_factory=set, init=False)
 
     async def check(self, gate: Gate, name: str, step: Step, times: int = 1) -> Check:
         return await self.attempt(gate, open_check(gate, name, times), step)
@@ -97,6 +98,7 @@ class Trial:
         exchanges.append(Exchange(name, reply.elapsed_s, reply.first_token_s))
         turn = _read(arrived(reply), path, streamed=bool(body.get("stream")))
         _keep(turn, exchanges[-1])
+        self.examiner.fingerprints |= {turn.fingerprint} - {""}
         first = self.examiner.first = self.examiner.first or turn
         if turn.model != first.model:
             names = quoted(turn.model), quoted(first.model)

@@ -145,6 +145,8 @@ class Qualification(msgspec.Struct):
     exhaustion: Exhaustion | None = None
     #: vLLM's digest of its version and configuration, from the first reply.
     system_fingerprint: str = ""
+    #: The replies had more than one fingerprint, as from a router that spreads requests over unlike servers.
+    mixed_servers: bool = False
 
     def attempts(self) -> list[Attempt]:
         return [attempt for gate in self.gates for check in gate.checks for attempt in check.attempts]
@@ -154,6 +156,8 @@ class Qualification(msgspec.Struct):
             yield from gate.lines()
         if self.exhaustion:
             yield str(self.exhaustion)
+        if self.mixed_servers:
+            yield "The replies have more than one system_fingerprint, so they are not all from one server."
 
     def settle(self, waive: bool = False) -> None:
         for gate in self.gates:

@@ -64,6 +64,7 @@ async def examine(session: Session) -> None:
             if checks.capacity and gate.name == "capacity" and session.candidate.traces_steps:
                 capacity.withdraw_figures(gate, checks.capacity)
         result.system_fingerprint = examiner.first.fingerprint if examiner.first else ""
+        result.mixed_servers = len(examiner.fingerprints) > 1
         result.settle(session.waive_answers)
         session.journal.note(Examined(result))
 

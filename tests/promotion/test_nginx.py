@@ -105,6 +105,35 @@ def test_a_rollback_that_the_router_did_not_follow_is_not_called_done(site):
     assert (code, site.serving) == (1, "new") and "still sends to the candidate" in printed
 
 
+def test_an_identity_command_that_cannot_fail_is_refused(site):
+    site.old.fingerprint = "new"  # a patched image has the version and the flags of its base
+    code, printed = site.promote(switch=["true"], identity=["cat", "new.conf"])
+    assert code == 1 and "prints the candidate before the switch" in printed and site.untouched
+
+
+def test_a_fallback_model_behind_the_router_is_rolled_back(site):
+    site.new.fault = lambda path, body, said: vars(said).update(model="fallback")
+    code, printed = site.promote()
+    assert (code, site.serving) == (1, "old") and "was answered by fallback" in printed
+
+
+@pytest.mark.parametrize(("old", "reload", "state"), [("new", [], "rollback_failed"), ("old", [RELOAD], "rolled_back")])
+def test_after_a_failed_rollback_command_only_the_replies_are_believed(old, reload, state, site):
+    site.old.fingerprint = old
+    assert site.promote(rollback=[TO_OLD, ["false"], *reload])[0] == 0
+    code, printed = markertrace("rollback", "bundle")
+    assert ("rests on the identity command alone" in printed) == (old == "new")
+    assert (code, site.states[-1]) == (int(state == "rollback_failed"), state)
+
+
+def test_an_earlier_promotion_is_not_rolled_back_over_a_later_one(site):
+    site.promote()
+    later = f"proxy_pass {site.new.url}; # sha256:{'d' * 64} 7654abc"
+    Path("live.conf").write_text(later)
+    code, printed = markertrace("rollback", "bundle")
+    assert (code, Path("live.conf").read_text()) == (1, later) and "later promotion first" in printed
+
+
 def test_the_old_servers_own_fault_does_not_fail_the_rollback(site):
     site.old.fault = fails_tool_calls
     assert site.promote()[0] == 0

@@ -8,7 +8,9 @@ from markertrace.bundles.verify import verify
 from markertrace.plans.promotion_evidence import evidence_in, objections
 from markertrace.plans.promotion_switch import load_switch
 from tests.plans.rig import markertrace
+from tests.promotion.conftest import FEW
 from tests.promotion.rig import OLD_IMAGE, write_switch
+from tests.qualify.rig import NO_THINKING
 
 
 def refusals(site, **changes):
@@ -99,3 +101,22 @@ def test_a_mistake_in_the_switch_file(changes, message, qualified, site):
     switch = write_switch(site.folder, site.url, **changes)
     code, printed = markertrace("promote", qualified, "--switch", switch, "--dry-run")
     assert code == 2 and message in printed
+
+
+def test_a_skipped_check_must_be_accepted_by_name(site):
+    site.qualify(changes={"repeats = 10": 'skip = ["regression", "responses"]', "attempts = 3": "attempts = 1"} | FEW)
+    assert refusals(site) == refusals(site, accept_skipped=["responses"]) == ["checks_skipped"]
+    code, printed = site.promote(accept_skipped=["responses", "regression"])
+    assert code == 0 and "attempts 1 for 3" in printed
+
+
+def test_gates_that_two_servers_answered(site):
+    site.new.fault = lambda path, body, said: "HTTP 504" in str(body) and setattr(site.new, "fingerprint", "old")
+    site.qualify()
+    assert refusals(site) == ["mixed_servers"]
+
+
+def test_whoever_confirms_is_told_what_clients_must_send(site):
+    site.qualify(changes=FEW | NO_THINKING)
+    site.switch()
+    assert "The gates ran with enable_thinking=false" in markertrace("promote", "bundle", "--dry-run")[1]

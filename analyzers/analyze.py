@@ -124,7 +124,10 @@ def _run(options: argparse.Namespace) -> int:
     sys.stdout.flush()
     if failed := [code for code in fail_on if code in receipt.head["summary"]["findings"]]:
         print(f"markertrace: failing on the finding {', '.join(failed)}", file=sys.stderr)
-    return 1 if failed or receipt.status == "unknown" or receipt.head["summary"]["requests"]["unknown"] else 0
+    # In a summary of traces alone, rotation always leaves a few requests cut, and that is no failure.
+    summary = receipt.head["summary"]
+    unusable = summary["requests"]["unknown"] == len(receipt) or "selftest_failed" in summary["reasons"]
+    return 1 if failed or receipt.status == "unknown" or unusable else 0
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:

@@ -82,6 +82,7 @@ def read_large_logs(found: Logs, listed: list[Source], tick: Tap) -> str | None:
         logs.settle(to_spool=True)
         found.absorb(logs)
         return logs_hash
+    limits = len(found.limits)
     with _pool(len(shares), read_share) as submit:
         pending = deque(submit(number) for number in range(len(shares)))
         digest = hashlib.sha256()
@@ -91,7 +92,7 @@ def read_large_logs(found: Logs, listed: list[Source], tick: Tap) -> str | None:
                 break
         while pending:
             found.absorb(pending.popleft().result())
-    return None if found.limits else digest.hexdigest()
+    return None if len(found.limits) > limits else digest.hexdigest()
 
 
 def _shares(listed: list[Source], workers: int) -> list[list[Source]]:

@@ -59,6 +59,7 @@ def peak_megabytes(command):
             except (OSError, IndexError):  # it ended while being read
                 pass
             time.sleep(0.1)
+    assert peak and process.returncode == 0
     return peak * 1024 / 1e6
 
 
@@ -163,12 +164,15 @@ def skipping(folder):
     )
     carriers = {
         "plain": lambda line: line,
+        "Kubernetes": lambda line: f"2026-10-06T00:17:09.669794202+00:00 stdout F {line}",
+        "journald": lambda line: f"Dec 25 11:27:39 host unit[17]: {line}",
+        "Slurm": lambda line: f"3: {line}",
         "Docker": lambda line: compact({"log": line, "stream": "stdout", "time": "T"}).decode() + "\n",
     }
     for name, wrap in carriers.items():
         with (folder / "noisy.log").open("w") as log:
             for line in evidence.log.decode().splitlines(keepends=True):
-                log.write(wrap(noise) * 300_000 + wrap(line))
+                log.write(wrap(noise) * 200_000 + wrap(line))
         plain = seconds(["sh", "-c", 'sha256sum "$0" && grep -cF MARKERTRACE/ "$0" | cat', folder / "noisy.log"], 3)
         ours = seconds([*ANALYZE, "--logs", folder / "noisy.log", "--response", responses], 3)
         size = (folder / "noisy.log").stat().st_size >> 20

@@ -17,13 +17,14 @@ PROMPT, OUTPUT, BUDGET = 200, 1000, 600
 class Traffic:
     """Keeps `slots` requests of 1,000 tokens running on a rig. Each has one forced close, and stores thrown away."""
 
-    def __init__(self, tracer, states, slots, seed=0):
+    def __init__(self, tracer, states, slots, prompt=PROMPT):
         from vllm.sampling_params import SamplingParams
 
         self.tracer, self.states, self.slots = tracer, states, slots
-        self.chance = np.random.default_rng(seed)
+        self.chance = np.random.default_rng(0)
         self.params = SamplingParams(max_tokens=4096, thinking_token_budget=BUDGET, stop_token_ids=[STOP], top_p=0.95)
-        self.prompt = [*self.chance.integers(0, 150_000, PROMPT - 1).tolist(), OPEN]
+        self.prompt = [*self.chance.integers(0, 150_000, prompt - 1).tolist(), OPEN]
+        states.prompt_len.np[:] = prompt
         self.names, self.started, self.finished = [""] * slots, 0, 0
         self.done = np.zeros(slots, np.int32)
         self.ends = np.full(slots, OUTPUT, np.int32)
@@ -54,13 +55,17 @@ class Traffic:
             index == self.ends[:, None] - 1, STOP, np.where(index == BUDGET, CLOSE, tokens)
         )
         slabs[:, layout.MARK] = np.where(forced, layout.STORED, layout.DECLINED)
-        slabs[:, layout.POSITION] = PROMPT + index
+        slabs[:, layout.POSITION] = len(self.prompt) + index
         slabs[:, layout.STORED_TOKEN], slabs[:, layout.TOP_TOKEN] = CLOSE, tokens
         slabs[:, layout.LOGIT], slabs[:, layout.PROBABILITY] = np.float32([13.6875, 0.01234567]).view(np.int32)
-        slabs[:, layout.BUDGET], slabs[:, layout.LAST_OPEN], slabs[:, layout.LAST_CLOSE] = BUDGET, PROMPT - 1, -1
+        slabs[:, layout.BUDGET], slabs[:, layout.LAST_OPEN], slabs[:, layout.LAST_CLOSE] = (
+            BUDGET,
+            len(self.prompt) - 1,
+            -1,
+        )
         self.done += kept.astype(np.int32)
         slabs[:, layout.SLOT] = np.arange(self.slots)[:, None]
-        slabs[:, layout.LENGTH], slabs[:, layout.SAMPLED] = PROMPT + self.done[:, None], kept[:, None]
+        slabs[:, layout.LENGTH], slabs[:, layout.SAMPLED] = len(self.prompt) + self.done[:, None], kept[:, None]
         self.waiting = np.flatnonzero(self.done >= self.ends).tolist()
         return torch.from_numpy(slabs)
 

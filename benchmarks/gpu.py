@@ -30,23 +30,26 @@ def wait(device):
 
 
 def step_times(device, folder, requests, rounds, burst):
-    """Bursts of steps with no wait between them, as in serving. The ways take turns, so drift touches all alike."""
-    rigs = {way: steps.prepared(way, device, requests, folder, longest=16384) for way in steps.WAYS}
-    rigs["traced"][0].tracer.writer.start()
+    """Bursts of steps with no wait between them, as in serving. The ways take turns, so drift touches all alike.
+
+    Each burst adds its requests anew, so that every one of them has a forced close in it. The writer's work is done
+    inside the traced burst, on the same thread, which charges all of it to tracing.
+    """
+    rigs = {way: steps.prepared(way, device, requests, folder) for way in steps.WAYS}
     logits, times = steps.logits_for(device, requests), {way: [] for way in rigs}
-    for _, (way, (rig, batch)) in itertools.product(range(rounds), rigs.items()):
-        wait(device)
+    for _, (way, (rig, _)) in itertools.product(range(rounds + 1), rigs.items()):
+        batch = steps.new_requests(rig, way, requests, budget=2 * burst)
         before = time.perf_counter()
         for _ in range(burst):
             rig.sample_and_commit(batch, logits)
+        if way == "traced":
+            rig.tracer.writer.drain()
         wait(device)
         times[way].append(time.perf_counter() - before)
-    writer = rigs["traced"][0].tracer.writer
-    writer.stop()
-    assert not writer.requests_dropped
-    untraced = statistics.median(times["untraced"])
+    assert not rigs["traced"][0].tracer.writer.requests_dropped
+    untraced = statistics.mean(times["untraced"][1:])  # the first round compiles
     for way in steps.WAYS[1:]:
-        ratio, limit = statistics.median(times[way]) / untraced, 1.05 if way == "traced" else None
+        ratio, limit = statistics.mean(times[way][1:]) / untraced, 1.05 if way == "traced" else None
         show(f"{requests} requests: {way} step, over untraced", ratio, limit, detail=f"{untraced / burst * 1e6:.0f} us")
 
 
@@ -69,6 +72,8 @@ def soak(device, folder, waves, requests, burst):
             for _ in range(burst):
                 rig.sample_and_commit(batch, logits)
             wait(device)
+            while rig.tracer.ring.head - rig.tracer.ring.tail > rig.tracer.ring.capacity // 2:
+                time.sleep(0.01)  # with no model to run, steps come faster than any server's
             for name, token in own.items():
                 slot = rig.states.req_id_to_index[name]
                 tokens = rig.states.all_token_ids.gpu[slot, 2 : int(rig.states.total_len.gpu[slot])].tolist()
@@ -98,7 +103,7 @@ def main():
     device = torch.device("cpu" if REHEARSAL else "cuda:0")
     with tempfile.TemporaryDirectory() as timing, tempfile.TemporaryDirectory() as soaking:
         for requests in (1,) if REHEARSAL else (1, 64, 256):
-            step_times(device, Path(timing), requests, *((1, 1) if REHEARSAL else (41, 50)))
+            step_times(device, Path(timing), requests, *((1, 1) if REHEARSAL else (20, 200)))
         sys.exit(int(soak(device, Path(soaking), *((2, 2, 2) if REHEARSAL else (200, 64, 100))) > 0))
 
 

@@ -30,12 +30,18 @@ def prepared(way, device, requests, folder, longest=4096):
     if way in ("traced", "synchronising"):
         kind = Tracer if way == "traced" else SynchronisingTracer
         rig.tracer = kind(rig.sampler, MARKERS, rig.shape, rig_log(folder / f"{way}-{requests}", MARKERS, device.type))
-    settings = {"thinking_token_budget": longest, "temperature": 0.6, "top_p": 0.95, "max_tokens": longest}
+    return rig, new_requests(rig, way, requests, budget=longest)
+
+
+def new_requests(rig, way, requests, budget):
+    for name in list(rig.histories):
+        rig.remove(name)
+    settings = {"thinking_token_budget": budget, "temperature": 0.6, "top_p": 0.95, "max_tokens": 4096}
     if way == "processed_logits":
         rig.sampler.logprobs_mode, settings["logprobs"] = way, 1
     for number in range(requests):
         rig.add(f"r{number}", [OPEN, TOKEN], **settings)
-    return rig, rig.batch({f"r{number}": [TOKEN] * (ROWS - 1) for number in range(requests)})
+    return rig.batch({f"r{number}": [TOKEN] * (ROWS - 1) for number in range(requests)})
 
 
 def logits_for(device, requests, width=VOCABULARY):

@@ -16,17 +16,17 @@ import torch
 
 from benchmarks import absent_gpu
 from benchmarks.figures import machine, show
-from benchmarks.fleet import OUTPUT, Traffic, modelless_tracer
+from benchmarks.fleet import OUTPUT, PROMPT, Traffic, modelless_tracer
 from benchmarks.steps import WAYS, logits_for, prepared
 
 #: Requests -> the decode step that the tracer's time is set against, in seconds.
 STEP_S = {1: 0.010, 64: 0.015, 256: 0.030}
 
 
-def writer_seconds(folder, requests, steps):
+def writer_seconds(folder, requests, steps, prompt=PROMPT):
     """For each step: the worker's admissions, ends and copy, and the writer's thread at its own pace."""
     tracer, states = modelless_tracer(folder / f"writer-{requests}", requests)
-    traffic, spent, waited = Traffic(tracer, states, requests), 0.0, 0.0
+    traffic, spent, waited = Traffic(tracer, states, requests, prompt), 0.0, 0.0
     for _ in range(steps):
         before = time.thread_time()
         traffic.turn_over()
@@ -66,8 +66,10 @@ def host(folder):
             (own + total) / own,
             detail=f"{own * 1e6:.0f} us",
         )
-        for way in WAYS[2:]:
-            show(f"  {way}, over the same", (own + added[way]) / own)
+        long = added["traced"] + min(writer_seconds(folder, requests, 3000, prompt=8192) for _ in range(3))
+        show(f"  host time with prompts of 8,192 tokens, not {PROMPT}", 100 * long / step_s, 1, "%")
+        for way in WAYS[2:]:  # lower bounds: their real cost is waiting for a device, and work on it
+            show(f"  {way}, host code alone, over vLLM's own", (own + added[way]) / own)
 
 
 def run_requests(tracer, states, count, at_each=lambda finished: None):
@@ -96,12 +98,12 @@ def memory(folder):
         sizes[finished // 10_000] = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
     run_requests(*modelless_tracer(folder / "memory", 256, max_bytes=16 << 20), 100_000, note)
-    grown = f"{(sizes[9] - sizes[0]) / 1e6:+.1f} MB"
-    show("resident memory at 100,000 requests, over that at 10,000", sizes[9] / sizes[0], 1.01, detail=grown)
+    show("resident memory at 100,000 requests, over that at 10,000", sizes[9] / sizes[0])
+    show("  growth for each request", (sizes[9] - sizes[0]) / 90_000, 8, " B")
 
 
 if __name__ == "__main__":
-    parts = {"host": host, "bytes": trace_bytes, "memory": memory}
+    parts = {"memory": memory, "bytes": trace_bytes, "host": host}  # memory first: freed heap could hide a leak
     print(machine())
     absent_gpu.install()
     with tempfile.TemporaryDirectory() as scratch:

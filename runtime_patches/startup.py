@@ -67,7 +67,7 @@ def _start_sampling_rank(worker: Any, settings: Settings, build: dict[str, Any])
     header = build | describe_server(worker.vllm_config, markers, shape)
     header |= {"device": receipt.device, "detail": settings.detail, "selftest": receipt.summary()}
     if not log.announce(receipt.document(), header):
-        raise MarkertraceError(f"Cannot write the trace to {settings.folder or 'standard output'}. Free some space.")
+        _say(f"rank {group.rank_in_group}: the trace cannot be written. Requests will be unknown until there is room.")
     _say(f"rank {group.rank_in_group}: {receipt.headline}. Tracing to {settings.folder or 'standard output'}.")
     hooks.install(worker, markers, shape, log, settings.detail == "steps")
 

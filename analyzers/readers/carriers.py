@@ -163,11 +163,16 @@ def _bare_records(block: bytes) -> list[bytes]:
 
 
 def _all_lines_are_whole(block: bytes) -> bool:
-    """Spares the usual Docker or Kubernetes block a visit to each line."""
-    lines = block.count(b"\n")
-    if block.startswith(b"{"):
-        return block.count(b'\\n","stream":"') == lines
-    return block.count(b"Z stdout F ") + block.count(b"Z stderr F ") == lines
+    """Spares the usual block of each carrier a visit to every line."""
+    lines, sample = block.count(b"\n"), block[block.rfind(b"\n", 0, -1) + 1 :]
+    if sample.startswith(b"{"):
+        whole = (b'\\n","stream":"', b'"_p":"F"', b'"logtag":"F"', b'"MESSAGE":"', b'"MESSAGE" : "')
+        return any(block.count(sign) == lines for sign in whole if sign in sample)
+    if re.match(_CRI, sample):
+        return block.count(b" stdout F ") + block.count(b" stderr F ") == lines
+    if re.match(_SLURM, sample):
+        return max(map(len, block.split(b"\n"))) < _SLURM_PIECE
+    return bool(re.match(_JOURNAL, sample))
 
 
 def _strings_with_a_sentinel(line: bytes) -> list[bytes]:

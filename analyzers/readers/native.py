@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from markertrace import records
 from markertrace.analyzers.model import NATIVE, Choice, RankTrace, Reason, ServerStart, Trace, Unreadable
@@ -18,7 +19,9 @@ from markertrace.analyzers.readers.strict_json import Malformed
 Key = tuple[bytes, str, bytes]
 Ranks = dict[int, list[Piece]]
 _HEAD = 32
-_ROTATION = " A rotated or shortened log loses records; MARKERTRACE_DIR keeps them apart from it."
+_ROTATION = " If older files were rotated away, raise the runtime's max-size, or MARKERTRACE_MAX_BYTES."
+#: A name with more fragments than this is probably an id that a client sends with every request.
+_CROWDED = 64
 
 
 class NativeTraces:
@@ -27,6 +30,7 @@ class NativeTraces:
     def __init__(self, logs: Logs) -> None:
         self._logs = logs
         self._starts = Starts(logs)
+        self._crowds: dict[bytes, dict[str, dict[Key, Ranks]]] = {}
         self.starts: list[ServerStart] = list(self._starts.by_engine.values())
 
     def match(self, choice: Choice) -> Trace:
@@ -35,7 +39,7 @@ class NativeTraces:
         fits = self._by_content(choice, digest) if choice.id is None else self._by_id(choice, choice.id, digest)
         if len(fits) > 1:
             advice = "Keep the response's id." if choice.id is None else "Give each request its own X-Request-Id."
-            raise Unreadable("ambiguous_request", f"{len(fits)} traced requests fit it. {advice}")
+            raise Unreadable("ambiguous_request", f"several traced requests fit it. {advice}")
         return fits[0]
 
     def skip(self, choice: Choice) -> None:
@@ -52,9 +56,9 @@ class NativeTraces:
 
     def _by_id(self, choice: Choice, response_id: str, digest: str) -> list[Trace]:
         names = [records.request_name(name).encode() for name in dict.fromkeys(self._worker_names(choice, response_id))]
-        named = [self._trace(key, ranks) for name in names for key, ranks in self._groups(name).items()]
-        # One that no rank could be read of might have had any prompt.
-        fits = [t for t in named if not t.ranks or any(r.settings.prompt_digest == digest for r in t.ranks.values())]
+        named = [self._trace(key, ranks) for name in names for key, ranks in self._candidates(name, digest)]
+        # One with a rank that could not be read might have had any prompt.
+        fits = [t for t in named if t.reasons or any(r.settings.prompt_digest == digest for r in t.ranks.values())]
         if fits:
             return fits
         if named:
@@ -67,6 +71,19 @@ class NativeTraces:
             )
         advice = "Check that the log is from this run, was saved after the response came, and has not been rotated."
         raise self._no_trace(f"the logs hold no request with its id. {advice}")
+
+    def _candidates(self, name: bytes, digest: str) -> list[tuple[Key, Ranks]]:
+        """Enough of the requests with this name to tell whether none, one or several have this prompt."""
+        if len(self._logs.requests.get(name, ())) <= _CROWDED:
+            return list(self._groups(name).items())
+        if name not in self._crowds:
+            self._crowds[name] = {}
+            for key, groups in self._groups(name).items():
+                for found in {_digest(pieces) for pieces in groups.values()}:
+                    self._crowds[name].setdefault(found, {})[key] = groups
+        crowd = self._crowds[name]
+        wanted = dict(item for found in (digest, "") for item in islice(crowd.get(found, {}).items(), 2))
+        return list(wanted.items()) or list(islice(next(iter(crowd.values())).items(), 1))
 
     def _worker_names(self, choice: Choice, response_id: str) -> list[str]:
         """Each name that vLLM can have given this choice. A response does not say what its n was."""

@@ -31,6 +31,7 @@ Tap = Callable[[bytes], object]
 class Source(NamedTuple):
     path: str
     size: int | None  # fixed when it is listed, so that a growing log is hashed and read to the same point
+    in_folder: bool = False
 
     @property
     def name(self) -> str:
@@ -48,13 +49,15 @@ def expand(paths: Iterable[PathLike]) -> list[Source]:
     return found
 
 
-def _listing(path: str) -> list[Source]:
+def _listing(path: str, in_folder: bool = False) -> list[Source]:
+    if in_folder and not os.path.exists(path):
+        return []
     facts = os.stat(path)
     if not stat.S_ISDIR(facts.st_mode):
-        return [Source(path, facts.st_size if stat.S_ISREG(facts.st_mode) else None)]
+        return [Source(path, facts.st_size if stat.S_ISREG(facts.st_mode) else None, in_folder)]
     with os.scandir(path) as entries:
         wanted = [e for e in entries if e.name[0] != "." and (e.is_file() or e.is_dir(follow_symlinks=False))]
-    return [source for entry in sorted(wanted, key=lambda e: _natural(e.name)) for source in _listing(entry.path)]
+    return [source for entry in sorted(wanted, key=lambda e: _natural(e.name)) for source in _listing(entry.path, True)]
 
 
 def _natural(name: str) -> tuple[str, str]:
@@ -70,6 +73,8 @@ def stored_bytes(source: Source, tap: Tap = len) -> Iterator[bytes]:
                 tap(chunk)
                 yield chunk
     except OSError as error:
+        if source.in_folder and isinstance(error, FileNotFoundError):
+            return  # a live server's size cap has removed it since it was listed
         raise MarkertraceError(f"Cannot read {source.path}: {error.strerror}. Check the path.") from None
 
 

@@ -18,8 +18,8 @@ from markertrace.runtime_patches.tracer.ring import Ring
 TOKENS_IN_A_PIECE = 100  # fits one line, with six-digit ids
 IDLE_FLUSH_S = 3.0
 LONGEST_HOLD_S = 30.0
-#: How much may wait for a stalled writer, in the units of Stay.weight.
-QUEUE_LIMIT = 32_000_000
+#: How much may wait for the writer, in the units of Stay.weight: a burst of long prompts, and much less in a stall.
+QUEUE_LIMIT, STALLED_QUEUE_LIMIT, STALLED_S = 32_000_000, 2_000_000, 5.0
 _RUN = re.compile(rb"(.)\1+")
 
 
@@ -37,7 +37,8 @@ class Writer:
 
     def offer(self, stay: Stay) -> bool:
         """Called on the worker's thread."""
-        if self._offered - self._taken > QUEUE_LIMIT:
+        queued = self._offered - self._taken
+        if queued > QUEUE_LIMIT or (queued > STALLED_QUEUE_LIMIT and time.monotonic() - self._now > STALLED_S):
             return False
         self._offered += stay.weight
         self.inbox.append(stay)

@@ -136,3 +136,29 @@ def test_the_documented_query_runs_on_the_rows(tmp_path, monkeypatch):
     assert duckdb.sql(query).fetchall() == [(2, 3, 2)]
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert [row["forced_indices"] for row in rows] == [[2], [], [2], None]
+
+
+def test_a_summary_fails_only_when_nothing_can_be_judged(tmp_path):
+    assert main(flags(MIXED.without(serial=1, kind="request"), tmp_path)[:2]) == 0
+    assert main(flags(MIXED.without(rank=1), tmp_path)[:2]) == 1
+
+
+def test_a_file_that_a_live_cap_removes_is_no_error(tmp_path):
+    _, responses = MIXED.write(tmp_path)
+    (tmp_path / "trace").mkdir()
+    for name in ("1", "2"):
+        (tmp_path / "trace" / name).write_bytes(MIXED.log)
+
+    def remove_the_next(*progress):
+        (tmp_path / "trace" / "2").unlink(missing_ok=True)
+
+    assert (
+        analysis.analyze(logs=[tmp_path / "trace"], responses=[responses], progress=remove_the_next).status
+        == "reconciled"
+    )
+
+
+def test_one_id_on_many_requests_is_told_apart_by_prompt():
+    each = [traced("r X a $", prompt="a " * min(n, 38) + "O", serial=n + 1) for n in range(40)]
+    entries = sum(each, Evidence([], [])).receipt()["requests"]
+    assert [entry["status"] for entry in entries] == ["reconciled"] * 38 + ["unknown"] * 2

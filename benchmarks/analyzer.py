@@ -172,7 +172,7 @@ def skipping(folder):
     for name, wrap in carriers.items():
         with (folder / "noisy.log").open("w") as log:
             for line in evidence.log.decode().splitlines(keepends=True):
-                log.write(wrap(noise) * 200_000 + wrap(line))
+                log.write(wrap(noise) * 100_000 + wrap(line))
         plain = seconds(["sh", "-c", 'sha256sum "$0" && grep -cF MARKERTRACE/ "$0" | cat', folder / "noisy.log"], 3)
         ours = seconds([*ANALYZE, "--logs", folder / "noisy.log", "--response", responses], 3)
         size = (folder / "noisy.log").stat().st_size >> 20

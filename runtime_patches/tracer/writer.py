@@ -31,7 +31,7 @@ class Writer:
         self._offered = self._taken = 0
         self._stays: list[Stay] = []
         self._departures: deque[Departure] = deque()
-        self._now = self._last_sweep = 0.0
+        self._now = self._last_sweep = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="markertrace-writer", daemon=True)
 

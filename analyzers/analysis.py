@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from markertrace import source as own_source
 from markertrace.analyzers import entries
 from markertrace.analyzers import rules as rule_sets
 from markertrace.analyzers.judging import Judge, Outcome
@@ -28,24 +28,12 @@ __all__ = ["analyze", "analyzer_sha256"]
 
 #: From here on, orjson, temporary files and more processes repay their start-up.
 LARGE_BYTES = 4 << 20
-_SHARED_SOURCES = ("records.py", "roles.py")
 _TURN_ON = "Serve with `markertrace serve` or MARKERTRACE=1, and pass the workers' standard output or MARKERTRACE_DIR."
 
 
 def analyzer_sha256() -> str:
-    """Over the source files that decide a receipt, in path order."""
-    import markertrace
-
-    here = os.path.dirname(__file__)
-    paths = {f"markertrace/{name}": os.path.join(markertrace.__path__[0], name) for name in _SHARED_SOURCES}
-    for folder in ("", "readers/"):
-        names = (name for name in os.listdir(os.path.join(here, folder)) if name.endswith(".py"))
-        paths |= {f"analyzers/{folder}{name}": os.path.join(here, folder, name) for name in names}
-    digest = hashlib.sha256()
-    for name in sorted(paths):
-        with open(paths[name], "rb") as file:
-            digest.update(file.read())
-    return digest.hexdigest()
+    """Identifies this build of the analyzer."""
+    return own_source.sha256_of(own_source.analyzer_files())
 
 
 def analyze(

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 import markertrace
+from markertrace import source
 from markertrace.analyzers.analysis import analyzer_sha256
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans import tomlfiles
 from markertrace.plans.plan import PlanFile
 from markertrace.runtime_patches.patches import catalog
-
-_PACKAGE = Path(markertrace.__file__).resolve().parent
-_FOLDERS = ("analyzers", "plans", "runtime_patches", "selftests")
-_CODE = (".py", ".json", ".diff", ".cu")
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -39,7 +34,7 @@ class Lock(msgspec.Struct, frozen=True, tag_field="schema", tag="markertrace-loc
 
 
 def freeze(file: PlanFile) -> Lock:
-    if changes := _changes():
+    if changes := source.uncommitted_files():
         more = f" and {len(changes) - 1} more" if changes[1:] else ""
         raise Refused(f"The checkout is dirty ({changes[0]}{more}), so no revision names this source. Commit first.")
     return lock_now(file)
@@ -47,11 +42,12 @@ def freeze(file: PlanFile) -> Lock:
 
 def lock_now(file: PlanFile) -> Lock:
     """What `freeze` would write. A dirty checkout is recorded as that."""
-    source = Source(
-        markertrace.__version__, (_git("rev-parse", "HEAD") or "").strip() or None, _hash(), bool(_changes())
+    files_sha256 = source.sha256_of(source.all_files())
+    identity = Source(
+        markertrace.__version__, source.checked_out_revision(), files_sha256, bool(source.uncommitted_files())
     )
     patches = {patch.name: patch.digest for patch in patches_of(file)}
-    return Lock(file.plan.name, file.sha256, file.plan.rules, source, analyzer_sha256(), patches)
+    return Lock(file.plan.name, file.sha256, file.plan.rules, identity, analyzer_sha256(), patches)
 
 
 def patches_of(file: PlanFile) -> tuple[catalog.Patch, ...]:
@@ -95,33 +91,5 @@ def _drift(frozen: Lock, now: Lock) -> Iterator[str]:
 
 def _same_but_for_locks(revision: str) -> bool:
     """Committing a lock for review moves HEAD, and must not void that lock."""
-    changed = _git("diff", "--name-only", "--end-of-options", revision, "HEAD", "--")
-    return changed is not None and all(name.endswith(".lock") for name in changed.splitlines())
-
-
-def _changes() -> list[str]:
-    """Any tracked change, and any new file that could be imported. Bundles and locks may lie about."""
-    tracked = (_git("diff", "--name-only", "HEAD") or "").splitlines()
-    untracked = (_git("ls-files", "--others", "--exclude-standard", "--", "markertrace", *_FOLDERS) or "").splitlines()
-    return tracked + [name for name in untracked if name.endswith(_CODE)]
-
-
-def _git(*arguments: str) -> str | None:
-    """None outside markertrace's own checkout: a virtual environment may lie inside someone else's."""
-    checkout = _PACKAGE.parent
-    if not ((checkout / ".git").exists() and (checkout / "plans").is_dir()):
-        return None
-    try:
-        command = ["git", "--no-optional-locks", "-C", str(checkout), *arguments]
-        return subprocess.check_output(command, text=True, errors="replace", stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-
-
-def _hash() -> str:
-    """The same for a checkout, where the four folders are links, and for a wheel built from it."""
-    paths = {path for root in (_PACKAGE, *(_PACKAGE / name for name in _FOLDERS)) for path in root.rglob("*")}
-    digest = hashlib.sha256()
-    for path in sorted(path for path in paths if path.suffix in _CODE and path.is_file()):
-        digest.update(f"\0{path.relative_to(_PACKAGE).as_posix()}\0".encode() + path.read_bytes())
-    return digest.hexdigest()
+    changed = source.files_changed_since(revision)
+    return changed is not None and all(name.endswith(".lock") for name in changed)

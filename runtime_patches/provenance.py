@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import markertrace
+from markertrace import source
 from markertrace.errors import Refused
 from markertrace.runtime_patches.builds import identify
 
@@ -16,6 +17,8 @@ from markertrace.runtime_patches.builds import identify
 def describe_build(site_packages: Path, vllm_version: str) -> dict[str, Any]:
     """Raises Refused for a vLLM that cannot be traced exactly."""
     build = identify(site_packages)
+    sources = {name: _imported_hash(site_packages, name) for name in build.files}
+    sources["markertrace"] = source.sha256_of(source.image_files())
     return {
         "markertrace": markertrace.__version__,
         "vllm": vllm_version,
@@ -26,7 +29,7 @@ def describe_build(site_packages: Path, vllm_version: str) -> dict[str, Any]:
         "overlay": build.overlay,
         "base": build.base,
         "patches": list(build.patches),
-        "sources": {name: _imported_hash(site_packages, name) for name in build.files} | {"markertrace": _own_hash()},
+        "sources": sources,
     }
 
 
@@ -42,13 +45,3 @@ def _imported_hash(site_packages: Path, name: str) -> str:
     if origin and not path.samefile(origin):
         raise Refused(f"{name} was imported from {origin}, and not from the vLLM in {site_packages}. Keep one copy.")
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _own_hash() -> str:
-    """Over the code that decides what a trace and a receipt say."""
-    digest = hashlib.sha256(Path(markertrace.__file__).with_name("records.py").read_bytes())
-    for package in ("runtime_patches", "runtime_patches.tracer", "selftests"):
-        folder = Path(importlib.import_module(f"markertrace.{package}").__path__[0])
-        for path in sorted(folder.glob("*.py")):
-            digest.update(f"\0{package}/{path.name}\0".encode() + path.read_bytes())
-    return digest.hexdigest()

@@ -6,10 +6,8 @@ import contextlib
 import importlib.metadata
 import json
 import re
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import markertrace
 from markertrace.errors import Refused
@@ -25,6 +23,7 @@ from markertrace.runtime_patches.patches.ledger import LEDGER, Change, Ledger, r
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 from markertrace.runtime_patches.patches.payload import Payload
 from markertrace.runtime_patches.patches.trees import hash_of, sha256
+from markertrace.source import checked_out_revision, uncommitted_files
 
 
 @dataclass(frozen=True)
@@ -63,14 +62,8 @@ def receipt_of(source: Source, prepared: Sequence[Prepared], image: Pinned | Non
 
 def source_revision() -> str:
     """The commit that this markertrace came from; failing that, its version and the payload's digest."""
-    checkout = Path(markertrace.__file__).resolve().parent.parent
-    if (checkout / ".git").exists() and (checkout / "runtime_patches").is_dir():
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            git = ["git", "--no-optional-locks", "-C", str(checkout)]
-            commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True, stderr=subprocess.DEVNULL)
-            shipped = ["markertrace", "analyzers", "runtime_patches", "selftests"]
-            changes = subprocess.check_output([*git, "status", "--porcelain", "--", *shipped])
-            return commit.strip() + ("-dirty" if changes else "")
+    if commit := checked_out_revision():
+        return commit + ("-dirty" if uncommitted_files() else "")
     with contextlib.suppress(importlib.metadata.PackageNotFoundError, KeyError, ValueError):
         origin = json.loads(importlib.metadata.distribution("markertrace").read_text("direct_url.json") or "{}")
         if re.fullmatch(r"[0-9a-f]{40,64}", commit := str(origin["vcs_info"]["commit_id"])):

@@ -7,16 +7,11 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import markertrace
+from markertrace import source
 from markertrace.runtime_patches.patches.trees import sha256
 from markertrace.runtime_patches.releases import SUPPORTED
-
-_PACKAGES = ("analyzers", "runtime_patches", "selftests")
-# These need the command line's libraries.
-_LEFT_OUT = ("markertrace/__main__.py", "markertrace/analyzers/report/", "markertrace/runtime_patches/image/")
-_KINDS = (".py", ".json", ".toml", ".diff", ".cu", ".html", ".css", ".jinja")
 
 DIST_INFO = f"markertrace-{markertrace.__version__}.dist-info"
 INSTALLER = b"markertrace\n"
@@ -31,7 +26,8 @@ class Payload:
 
     @functools.cached_property
     def files(self) -> Mapping[str, bytes]:
-        files = {**dict(_sources()), **dict(_metadata())}
+        files = {f"markertrace/{name}": path.read_bytes() for name, path in source.image_files().items()}
+        files.update(_metadata())
         files[f"{DIST_INFO}/RECORD"] = _record(files)
         return dict(sorted(files.items()))
 
@@ -39,16 +35,6 @@ class Payload:
     def digest(self) -> str:
         hashes = {path: sha256(content) for path, content in self.files.items()}
         return f"sha256:{sha256(json.dumps(hashes).encode())}"
-
-
-def _sources() -> Iterator[tuple[str, bytes]]:
-    root = Path(markertrace.__file__).parent
-    paths = list(root.glob("*.py"))
-    paths += [path for package in _PACKAGES for path in (root / package).rglob("*") if path.suffix in _KINDS]
-    for path in paths:
-        name = f"markertrace/{path.relative_to(root).as_posix()}"
-        if not name.startswith(_LEFT_OUT) and "/." not in name:
-            yield name, path.read_bytes()
 
 
 def _metadata() -> Iterator[tuple[str, bytes]]:

@@ -7,22 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from markertrace import source as own_source
-from markertrace.analyzers import entries
-from markertrace.analyzers import rules as rule_sets
+from markertrace.analyzers.findings.vocabulary import Vocabulary
+from markertrace.analyzers.inputs import sources
+from markertrace.analyzers.inputs.bodies import Body, read_bodies
+from markertrace.analyzers.inputs.sources import PathLike, Source, Tap
 from markertrace.analyzers.judging import Judge, Outcome
-from markertrace.analyzers.model import NATIVE, V1, Reason
-from markertrace.analyzers.readers import sources, strict_json
-from markertrace.analyzers.readers.bodies import Body, read_bodies
-from markertrace.analyzers.readers.logs import Logs, read_in_turn
-from markertrace.analyzers.readers.requests import read_requests
-from markertrace.analyzers.readers.sources import PathLike, Source, Tap
-from markertrace.analyzers.receipt import NOT_RECONCILED, SCHEMA, Receipt, caveats, describe_server, encode
-from markertrace.analyzers.vocabulary import Vocabulary
+from markertrace.analyzers.model import Reason
+from markertrace.analyzers.receipts import entries
+from markertrace.analyzers.receipts.receipt import NOT_RECONCILED, SCHEMA, Receipt, caveats, describe_server, encode
+from markertrace.analyzers.responses.requests import read_requests
+from markertrace.analyzers.traces.index import Logs, read_in_turn
+from markertrace.analyzers.verdicts import rules as rule_sets
 from markertrace.errors import MarkertraceError
+from markertrace.format.anvil import ANVIL
+from markertrace.format.records import NATIVE
 
 if TYPE_CHECKING:
-    from markertrace.analyzers.readers.native import NativeTraces
-    from markertrace.analyzers.readers.v1 import V1Traces
+    from markertrace.analyzers.traces.anvil import V1Traces
+    from markertrace.analyzers.traces.match import NativeTraces
 
 __all__ = ["analyze", "analyzer_sha256"]
 
@@ -62,8 +64,6 @@ def analyze(
     vocabulary = Vocabulary(tokenizer, family)
     size = sum(LARGE_BYTES if source.size is None else source.size for files in listed for source in files)
     large = size >= LARGE_BYTES or any(source.path.endswith(".gz") for source in worker_files)
-    if large:
-        strict_json.prefer_orjson()
     tick = _ticker(progress, size)
     asked, request_hashes, unusable = read_requests(request_files)
 
@@ -149,10 +149,10 @@ def _read_logs(
 
 def _traces(found: Logs, ranks: Sequence[int] | None) -> NativeTraces | V1Traces:
     if found.v1 and not found.requests:
-        from markertrace.analyzers.readers.v1 import V1Traces
+        from markertrace.analyzers.traces.anvil import V1Traces
 
         return V1Traces(found, ranks)
-    from markertrace.analyzers.readers.native import NativeTraces
+    from markertrace.analyzers.traces.match import NativeTraces
 
     return NativeTraces(found)
 
@@ -163,7 +163,7 @@ def _blocking_reason(found: Logs) -> Reason | None:
         return found.limits[0]
     if found.requests and any(line.kind == "step" for line in found.v1):
         return Reason(
-            "mixed_formats", f"the logs hold both {NATIVE} and {V1} requests. Analyze each server's log alone."
+            "mixed_formats", f"the logs hold both {NATIVE} and {ANVIL} requests. Analyze each server's log alone."
         )
     if found.processes or (found.v1 and not (found.untraced and all(line.kind == "gpu_selftest" for line in found.v1))):
         return None

@@ -18,11 +18,11 @@ if not __package__:
     __import__("markertrace").__path__.append(sys.path[0])
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.findings import CODES
-from markertrace.analyzers.table import render_receipt
-from markertrace.analyzers.vocabulary import FAMILIES
+from markertrace.analyzers.findings.finding import CODES
+from markertrace.analyzers.findings.vocabulary import FAMILIES
+from markertrace.analyzers.receipts.table import render_receipt
 from markertrace.errors import MarkertraceError
-from markertrace.outputs import require_new, write_new
+from markertrace.files import require_new, write_new
 from markertrace.text import printable
 
 _EXITS = (

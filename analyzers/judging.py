@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from markertrace.analyzers import entries, rules
-from markertrace.analyzers.model import V1, Choice, Reason, Trace, Unreadable
-from markertrace.analyzers.readers.bodies import Body
-from markertrace.analyzers.readers.requests import Asked
-from markertrace.analyzers.readers.responses import read_responses
-from markertrace.analyzers.receipt import NOT_RECONCILED, Encoded, encode
-from markertrace.analyzers.vocabulary import Vocabulary
-from markertrace.records import occurrences
+from markertrace.analyzers.findings.vocabulary import Vocabulary
+from markertrace.analyzers.inputs.bodies import Body
+from markertrace.analyzers.model import Choice, Reason, Trace, Unreadable
+from markertrace.analyzers.receipts import entries
+from markertrace.analyzers.receipts.receipt import NOT_RECONCILED, Encoded, encode
+from markertrace.analyzers.responses.choices import read_responses
+from markertrace.analyzers.responses.requests import Asked
+from markertrace.analyzers.verdicts import rules
+from markertrace.format.anvil import ANVIL
+from markertrace.format.records import occurrences
 
 if TYPE_CHECKING:
-    from markertrace.analyzers.readers.native import NativeTraces
-    from markertrace.analyzers.readers.v1 import V1Traces
+    from markertrace.analyzers.traces.anvil import V1Traces
+    from markertrace.analyzers.traces.match import NativeTraces
 
 #: Later requests hold every token and row only where something is wrong, which keeps a fleet's receipt small.
 FULL_ENTRIES = 200
@@ -94,7 +96,7 @@ class Judge:
 
 
 def _as_if_received(trace: Trace) -> Choice:
-    name = trace.name if trace.start.format == V1 else trace.name.split()[0]
+    name = trace.name if trace.start.format == ANVIL else trace.name.split()[0]
     if not trace.ranks:
         return Choice("", name)
     view = min(trace.ranks.values(), key=lambda rank: len(rank.tokens))

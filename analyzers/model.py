@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-NATIVE, V1 = "markertrace/1", "marker-trace/v1"
-
 
 class Reason(NamedTuple):
     code: str

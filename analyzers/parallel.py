@@ -14,12 +14,12 @@ from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from markertrace.analyzers.inputs import sources
+from markertrace.analyzers.inputs.bodies import Body
+from markertrace.analyzers.inputs.sources import Source, Tap
+from markertrace.analyzers.inputs.spool import Spool
 from markertrace.analyzers.judging import Judge, Outcome
-from markertrace.analyzers.readers import sources
-from markertrace.analyzers.readers.bodies import Body
-from markertrace.analyzers.readers.logs import Logs, read_in_turn
-from markertrace.analyzers.readers.sources import Source, Tap
-from markertrace.analyzers.readers.spool import Spool
+from markertrace.analyzers.traces.index import Logs, read_in_turn
 from markertrace.errors import MarkertraceError
 
 MOST_WORKERS = 8

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks.figures import machine, show
-from markertrace import records
+from markertrace.format import records
 from tests.traces import Story, compact, header, traced
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.runtime_patches import hooks, refusals
-from markertrace.runtime_patches.provenance import describe_installed_build
+from markertrace.runtime_patches.patches.provenance import describe_installed_build
+from markertrace.runtime_patches.runners import refusals, v2_hooks
 from markertrace.runtime_patches.tracer.header import describe_server, markers_of, shape_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.settings import Settings
@@ -69,7 +69,7 @@ def _start_sampling_rank(worker: Any, settings: Settings, build: dict[str, Any])
     if not log.announce(receipt.document(), header):
         _say(f"rank {group.rank_in_group}: the trace cannot be written. Requests will be unknown until there is room.")
     _say(f"rank {group.rank_in_group}: {receipt.headline}. Tracing to {settings.folder or 'standard output'}.")
-    hooks.install(worker, markers, shape, log, settings.detail == "steps")
+    v2_hooks.install(worker, markers, shape, log, settings.detail == "steps")
 
 
 def _wait_for_ranks(advice: str) -> None:

@@ -9,11 +9,11 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from markertrace.runtime_patches import releases
+from markertrace.runtime_patches.builds import releases
+from markertrace.runtime_patches.builds.files import folder_reader, hash_of
+from markertrace.runtime_patches.builds.fingerprints import hooked_functions
+from markertrace.runtime_patches.builds.ledger import encode
 from markertrace.runtime_patches.patches import pinning
-from markertrace.runtime_patches.patches.fingerprints import hooked_functions
-from markertrace.runtime_patches.patches.ledger import encode
-from markertrace.runtime_patches.patches.trees import folder_reader, hash_of
 from tests.wheels import unpacked
 
 PATCHES = Path(pinning.__file__).parent

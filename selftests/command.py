@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from markertrace.errors import MarkertraceError
-from markertrace.outputs import require_new, write_new
+from markertrace.files import require_new, write_new
 from markertrace.selftests import interpreter
 from markertrace.selftests.junit import junit_xml
 from markertrace.selftests.results import FAILED, PASSED, Receipt
@@ -168,7 +168,7 @@ def _imported(name: str) -> Any:
 
 
 def _load_vllm(source: Path | None, kind: str) -> dict[str, Any]:
-    from markertrace.runtime_patches.provenance import describe_build, describe_installed_build
+    from markertrace.runtime_patches.patches.provenance import describe_build, describe_installed_build
 
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if source is None:

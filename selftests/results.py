@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from markertrace.records import sources_digest
+from markertrace.format.records import sources_digest
 
 SCHEMA = "markertrace-selftest/1"
 PASSED, FAILED, WAIVED, NOT_RUN = "passed", "failed", "waived", "not_run"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.records import sources_digest
+from markertrace.format.records import sources_digest
 from markertrace.runtime_patches.tracer.layout import Markers
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.sinks import Folder

@@ -14,9 +14,9 @@ DIVIDER = b"\n=====\n"
 
 
 def analyze_bytes(data, folder):
-    from markertrace import records
     from markertrace.analyzers.analysis import analyze
-    from markertrace.analyzers.table import render_receipt
+    from markertrace.analyzers.receipts.table import render_receipt
+    from markertrace.format import records
 
     log, _, response = data.partition(DIVIDER)
     if len(data) % 8:
@@ -48,9 +48,9 @@ if __name__ == "__main__":
 
     with atheris.instrument_imports(include=["markertrace"]):
         import markertrace.analyzers.analysis
-        import markertrace.analyzers.readers.native
-        import markertrace.analyzers.readers.v1
-        import markertrace.analyzers.table
+        import markertrace.analyzers.receipts.table
+        import markertrace.analyzers.traces.anvil
+        import markertrace.analyzers.traces.match
 
     markertrace.analyzers.analysis.analyzer_sha256 = str  # reads every source file, and no input
     corpus = ROOT / ".cache" / "fuzz" / "corpus"

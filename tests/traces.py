@@ -13,8 +13,9 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from markertrace import records
 from markertrace.analyzers.analysis import analyze
+from markertrace.format import records
+from markertrace.format.names import request_name
 
 IDS = {"0": 0, "r": 1, "a": 2, "p": 3, "$": 9, "O": 100, "X": 101}
 IDS |= {"T": 102, "t": 103, "x1": 104, "x2": 105, "E": 106, "S": 107}
@@ -188,7 +189,7 @@ def _native_lines(story, rank):
     bodies.append(("end", {"length": len(prompt) + len(tokens), "steps": len(tokens)}))
     own = []
     for kind, body in bodies:
-        name = records.request_name(story.id)
+        name = request_name(story.id)
         own += records.lines(process, 9 + len(own), kind, name, story.serial, len(own), compact(body))
     return lines + own
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from markertrace.bundles.manifest import MANIFEST, SUMS, Analysis, Manifest, describe, encode, manifest_name, sha256_of
 from markertrace.bundles.verify import verify
-from markertrace.outputs import write_new
+from markertrace.files import write_new
 
 
 def seal(folder: Path, roles: Mapping[str, str], labels: Sequence[str], analyses: Sequence[Analysis]) -> None:

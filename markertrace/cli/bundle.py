@@ -9,7 +9,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from markertrace.bundles import manifest, publish, replay, seal
+from markertrace.bundles import manifest, replay, seal
+from markertrace.bundles.publishing import publish
 from markertrace.bundles.verify import verify
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.text import printable

@@ -11,11 +11,12 @@ from typing import Annotated
 
 import typer
 
-from markertrace.analyzers.table import render
+from markertrace.analyzers.receipts.table import render
 from markertrace.cli.run import report
-from markertrace.outputs import require_new
-from markertrace.plans import closing, lock, preparation, runner
-from markertrace.plans.plan import load_plan
+from markertrace.files import require_new
+from markertrace.plans.run import preparation, runner, sealing
+from markertrace.plans.spec import lock
+from markertrace.plans.spec.plan import load_plan
 
 FOLDER = "markertrace-demo"
 
@@ -36,7 +37,7 @@ def demo(
         )
         outcome = runner.run(job)
     if outcome.receipts:
-        print(f"\n{render(json.loads((out / closing.RECEIPT).read_bytes()))}\n")
+        print(f"\n{render(json.loads((out / sealing.RECEIPT).read_bytes()))}\n")
     report(outcome, out)
 
 

@@ -7,16 +7,16 @@ from typing import Annotated
 import typer
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.outputs import require_new, write_new
-from markertrace.runtime_patches.image import receipts, references
+from markertrace.files import require_new, write_new
+from markertrace.runtime_patches.builds.files import sha256
+from markertrace.runtime_patches.image import build_record, references
 from markertrace.runtime_patches.image.attest import attest, attest_from_base, labelled_base, labelled_patches
 from markertrace.runtime_patches.image.build import build, write_context
-from markertrace.runtime_patches.image.receipts import Attestation, BuildReceipt, BuildRefusal, Reason
+from markertrace.runtime_patches.image.build_record import Attestation, BuildReceipt, BuildRefusal, Reason
+from markertrace.runtime_patches.image.opening import open_source
 from markertrace.runtime_patches.image.recipe import Recipe
 from markertrace.runtime_patches.image.registry import Registry
-from markertrace.runtime_patches.image.stores import open_source
 from markertrace.runtime_patches.patches.catalog import select
-from markertrace.runtime_patches.patches.trees import sha256
 from markertrace.text import printable
 
 _BASE_HELP = "REPO@sha256:..., a local image id, or a `docker save` archive."
@@ -68,9 +68,9 @@ def build_command(
         else:
             receipt = write_context(references.parse_base(base), recipe, context, Registry(insecure=insecure))
     except Refused as error:
-        _emit(receipts.encode(BuildRefusal("refused", [Reason("refused", str(error))])), output, as_json)
+        _emit(build_record.encode(BuildRefusal("refused", [Reason("refused", str(error))])), output, as_json)
         raise
-    content = receipts.encode(receipt)
+    content = build_record.encode(receipt)
     # The default name is the content's own hash, so a file of that name is this receipt.
     path = output or Path(f"markertrace-build-{sha256(content)[:12]}.json")
     _emit(content, None if path.is_file() and path.read_bytes() == content else path, as_json)
@@ -101,7 +101,7 @@ def attest_command(
         require_new(output)
     registry = Registry(insecure=insecure)
     if receipt:
-        expected = receipts.read_build_receipt(receipt)
+        expected = build_record.read_build_receipt(receipt)
         with open_source(references.parse(image), registry) as source:
             result = attest(source, *expected)
     else:
@@ -111,7 +111,7 @@ def attest_command(
             recipe = Recipe(select(names), platform or (), vllm_root, accept)
             with open_source(pinned or references.parse_base(labelled_base(source)), registry) as original:
                 result = attest_from_base(source, original, recipe)
-    _emit(receipts.encode(result), output, as_json)
+    _emit(build_record.encode(result), output, as_json)
     if not as_json:
         _show([(result.status, result.image.name), *_rows(result), *((r.code, r.message) for r in result.reasons)])
     raise typer.Exit(0 if result.status == "passed" else 1)

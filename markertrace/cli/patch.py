@@ -10,16 +10,16 @@ import typer
 
 from markertrace.cli.image import Accept, Insecure, Root
 from markertrace.errors import MarkertraceError
-from markertrace.outputs import require_new, write_new
+from markertrace.files import require_new, write_new
+from markertrace.runtime_patches.builds.ledger import read_ledger
 from markertrace.runtime_patches.image import references
+from markertrace.runtime_patches.image.opening import open_source
 from markertrace.runtime_patches.image.registry import Registry
 from markertrace.runtime_patches.image.scan import find_vllm
-from markertrace.runtime_patches.image.stores import open_source
 from markertrace.runtime_patches.patches import diffs, overlay, pinning, targets
 from markertrace.runtime_patches.patches.catalog import catalog, select
 from markertrace.runtime_patches.patches.check import Check, check
 from markertrace.runtime_patches.patches.compose import compose
-from markertrace.runtime_patches.patches.ledger import read_ledger
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 from markertrace.runtime_patches.patches.targets import Target
 from markertrace.text import printable

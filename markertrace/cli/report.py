@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from markertrace.outputs import require_new, write_new
+from markertrace.files import require_new, write_new
 from markertrace.text import printable
 
 
@@ -21,7 +21,7 @@ def report(
     ] = None,
 ) -> None:
     """Show a receipt or a bundle as one self-contained HTML page."""
-    from markertrace.analyzers.report.page import render
+    from markertrace.report.page import render
 
     require_new(output)
     write_new(output, render(source, tokenizer))

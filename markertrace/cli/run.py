@@ -10,11 +10,12 @@ import typer
 
 from markertrace.bundles.manifest import encode
 from markertrace.errors import MarkertraceError
-from markertrace.outputs import require_new, write_new
-from markertrace.plans import lock, preparation, recovery, runner, site
-from markertrace.plans.outcome import Outcome
-from markertrace.plans.plan import chosen_plan
-from markertrace.plans.summary import REHEARSAL, restoration_lines, summary
+from markertrace.files import require_new, write_new
+from markertrace.plans.run import preparation, recovery, runner
+from markertrace.plans.run.outcome import Outcome
+from markertrace.plans.run.summary import REHEARSAL, restoration_lines, summary
+from markertrace.plans.spec import lock, site
+from markertrace.plans.spec.plan import chosen_plan
 from markertrace.text import printable
 
 PlanName = Annotated[str, typer.Argument(metavar="PLAN", help="A plan file, or a shipped plan's name.")]

@@ -16,7 +16,7 @@ from typing import IO
 import msgspec
 
 from markertrace.errors import MarkertraceError
-from markertrace.outputs import write_new
+from markertrace.files import write_new
 from markertrace.runtime_patches.image.images import Image, Layer, Source, decode, decode_config, digest_of, is_gzip
 from markertrace.runtime_patches.patches.manifests import MAX_BYTES
 

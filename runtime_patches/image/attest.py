@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.runtime_patches.image import receipts
+from markertrace.runtime_patches.image import build_record
+from markertrace.runtime_patches.image.build_record import Attestation, BuildReceipt, Pinned, PlatformBuild, Reason
 from markertrace.runtime_patches.image.images import Image, Source, verify
 from markertrace.runtime_patches.image.layer import listing
-from markertrace.runtime_patches.image.receipts import Attestation, BuildReceipt, Pinned, PlatformBuild, Reason
 from markertrace.runtime_patches.image.recipe import Recipe, prepare, receipt_of
 from markertrace.runtime_patches.patches.catalog import catalog
 from markertrace.text import shorten
@@ -38,12 +38,12 @@ def attest(source: Source, receipt: BuildReceipt, receipt_sha256: str | None) ->
 
 def attest_from_base(source: Source, base: Source, recipe: Recipe) -> Attestation:
     """Takes nobody's word: composes the layer again. Only the revision label goes unchecked."""
-    revision = source.images[0].labels.get(receipts.REVISION, "")
+    revision = source.images[0].labels.get(build_record.REVISION, "")
     return attest(source, receipt_of(base, prepare(base, recipe, revision), None), None)
 
 
 def labelled_base(source: Source) -> str:
-    name = source.images[0].labels.get(receipts.BASE_NAME)
+    name = source.images[0].labels.get(build_record.BASE_NAME)
     if name is None:
         raise MarkertraceError(
             f"No label of {source.name} names a base in a registry. Give --receipt FILE, or --base and --patch."
@@ -53,7 +53,7 @@ def labelled_base(source: Source) -> str:
 
 def labelled_patches(source: Source) -> list[str]:
     """Only shipped ones: a label must not choose which of the user's files is read."""
-    labels = " ".join(image.labels.get(receipts.PATCHES, "") for image in source.images)
+    labels = " ".join(image.labels.get(build_record.PATCHES, "") for image in source.images)
     names = list(dict.fromkeys(entry.partition("@")[0] for entry in labels.split() if entry != "none"))
     if own := [name for name in names if name not in catalog()]:
         raise MarkertraceError(
@@ -65,10 +65,10 @@ def labelled_patches(source: Source) -> list[str]:
 
 def _agrees_with_its_labels(receipt: BuildReceipt) -> bool:
     """The attestation repeats the receipt's base and patches, and it is the labels that tie those to the image."""
-    return receipt.patches == receipts.patches_of(receipt.platforms) and all(
-        record.labels.get(receipts.PATCHES) == receipts.patches_label(record.patches)
-        and record.labels.get(receipts.BASE_DIGEST) == receipt.base.digest
-        and record.labels.get(receipts.BASE_NAME, receipt.base.name) == receipt.base.name
+    return receipt.patches == build_record.patches_of(receipt.platforms) and all(
+        record.labels.get(build_record.PATCHES) == build_record.patches_label(record.patches)
+        and record.labels.get(build_record.BASE_DIGEST) == receipt.base.digest
+        and record.labels.get(build_record.BASE_NAME, receipt.base.name) == receipt.base.name
         for record in receipt.platforms
     )
 
@@ -117,11 +117,11 @@ def _layer_is_ours(image: Image, expected: PlatformBuild, exact: bool) -> Iterat
 
 
 def _runs_as_the_base_does(image: Image, expected: PlatformBuild) -> Iterator[Reason]:
-    settings = receipts.settings_of(image)
+    settings = build_record.settings_of(image)
     for key in sorted({*settings, *expected.base_settings}):
         if settings.get(key) != expected.base_settings.get(key):
             yield Reason("config_changed", f"its {key} setting is not the base's.")
-    labels = {key: value for key, value in image.labels.items() if key.startswith(receipts.LABEL_PREFIX)}
+    labels = {key: value for key, value in image.labels.items() if key.startswith(build_record.LABEL_PREFIX)}
     for key in sorted({*labels, *expected.labels}):
         if labels.get(key) != expected.labels.get(key):
             yield Reason("label_changed", f"the label {key} is {labels.get(key)!r}, not {expected.labels.get(key)!r}.")

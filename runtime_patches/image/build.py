@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError
-from markertrace.outputs import write_new
-from markertrace.runtime_patches.image import stores
+from markertrace.files import write_new
+from markertrace.runtime_patches.image import opening
 from markertrace.runtime_patches.image.archives import write_archive
+from markertrace.runtime_patches.image.build_record import BuildReceipt, Pinned
 from markertrace.runtime_patches.image.images import Source, with_layer
-from markertrace.runtime_patches.image.receipts import BuildReceipt, Pinned
 from markertrace.runtime_patches.image.recipe import Prepared, Recipe, prepare, receipt_of, source_revision
 from markertrace.runtime_patches.image.references import LocalId, Reference, Remote
 from markertrace.runtime_patches.image.registry import Registry
 
 
 def build(base: Reference, recipe: Recipe, to: Remote | Path, registry: Registry) -> BuildReceipt:
-    with stores.open_source(base, registry) as source, tempfile.TemporaryDirectory(prefix="markertrace-") as scratch:
+    with opening.open_source(base, registry) as source, tempfile.TemporaryDirectory(prefix="markertrace-") as scratch:
         if isinstance(to, Path):
             _require_one_platform(source, recipe, "An archive")
         prepared = prepare(source, recipe, source_revision())
@@ -31,7 +31,7 @@ def build(base: Reference, recipe: Recipe, to: Remote | Path, registry: Registry
 
 
 def write_context(base: Reference, recipe: Recipe, folder: Path, registry: Registry) -> BuildReceipt:
-    with stores.open_source(base, registry) as source:
+    with opening.open_source(base, registry) as source:
         prepared = prepare(source, recipe, source_revision())
         if len({(each.tar, *each.record.labels.values()) for each in prepared}) > 1:
             _require_one_platform(source, recipe, "These platforms need different layers, and a context")
@@ -61,7 +61,7 @@ def _through_archive(
     archive = scratch / "image.tar"
     write_archive(archive, image, str(to))
     if isinstance(base, LocalId):
-        return Pinned(stores.load(archive, image.id, to), image.id)
+        return Pinned(opening.load(archive, image.id, to), image.id)
     registry.push(archive, image.id, to)
     return _pushed(to, registry)
 

@@ -19,8 +19,8 @@ from typing import IO, Annotated, Any, TypeVar, cast
 import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.runtime_patches.builds.files import sha256
 from markertrace.runtime_patches.image.programs import Program
-from markertrace.runtime_patches.patches.trees import sha256
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 _Word = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,40}\Z")]

@@ -9,9 +9,9 @@ import tarfile
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
+from markertrace.runtime_patches.builds.files import sha256
 from markertrace.runtime_patches.image.images import Image, Layer, entries, plain
 from markertrace.runtime_patches.image.scan import INSTALLED, Installation, Ownership
-from markertrace.runtime_patches.patches.trees import sha256
 
 _MTIME = 315_532_800  # 1980: the earliest time that every archive format can hold.
 _FILE_MODE = 0o644

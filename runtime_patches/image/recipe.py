@@ -11,18 +11,18 @@ from dataclasses import dataclass
 
 import markertrace
 from markertrace.errors import Refused
-from markertrace.runtime_patches import builds
-from markertrace.runtime_patches.image import receipts
+from markertrace.runtime_patches.builds.files import hash_of, sha256
+from markertrace.runtime_patches.builds.ledger import LEDGER, Change, Ledger, read_accepted
+from markertrace.runtime_patches.image import build_record
+from markertrace.runtime_patches.image.build_record import BaseLayer, BuildReceipt, Pinned, PlatformBuild
 from markertrace.runtime_patches.image.images import Image, Source, digest_of
 from markertrace.runtime_patches.image.layer import layer_files, pack
-from markertrace.runtime_patches.image.receipts import BaseLayer, BuildReceipt, Pinned, PlatformBuild
 from markertrace.runtime_patches.image.scan import INSTALLED, Installation, find_vllm
+from markertrace.runtime_patches.patches import identify
 from markertrace.runtime_patches.patches.catalog import Patch, fixes
 from markertrace.runtime_patches.patches.compose import compose
-from markertrace.runtime_patches.patches.ledger import LEDGER, Change, Ledger, read_accepted
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 from markertrace.runtime_patches.patches.payload import Payload
-from markertrace.runtime_patches.patches.trees import hash_of, sha256
 from markertrace.source import checked_out_revision, uncommitted_files
 
 
@@ -44,19 +44,19 @@ class Prepared:
 def prepare(source: Source, recipe: Recipe, revision: str) -> list[Prepared]:
     images = source.choose(recipe.platforms)
     for image in images:
-        if original := image.labels.get(receipts.BASE_DIGEST):
+        if original := image.labels.get(build_record.BASE_DIGEST):
             raise Refused(
                 f"{source.name} is already patched, and patches never stack. Build from its own base, with every "
-                f"patch that you want: --base {image.labels.get(receipts.BASE_NAME, original)}"
+                f"patch that you want: --base {image.labels.get(build_record.BASE_NAME, original)}"
             )
     return [_prepare(source, image, recipe, revision) for image in images]
 
 
 def receipt_of(source: Source, prepared: Sequence[Prepared], image: Pinned | None) -> BuildReceipt:
     records = [each.record for each in prepared]
-    patches = receipts.patches_of(records)
+    patches = build_record.patches_of(records)
     base = Pinned(source.name, source.digest)
-    revision = records[0].labels[receipts.REVISION]
+    revision = records[0].labels[build_record.REVISION]
     return BuildReceipt("built" if image else "context", image, base, patches, revision, records)
 
 
@@ -81,19 +81,19 @@ def _prepare(source: Source, image: Image, recipe: Recipe, revision: str) -> Pre
     tar = pack(files, vllm.folders)
     labels = {
         # An archive's path is not part of what was built.
-        **({receipts.BASE_NAME: source.name} if image.manifest else {}),
-        receipts.BASE_DIGEST: source.digest,
-        receipts.PATCHES: receipts.patches_label(result.outcomes),
-        receipts.REVISION: revision,
+        **({build_record.BASE_NAME: source.name} if image.manifest else {}),
+        build_record.BASE_DIGEST: source.digest,
+        build_record.PATCHES: build_record.patches_label(result.outcomes),
+        build_record.REVISION: revision,
     }
     record = PlatformBuild(
         platform=image.platform,
         base_id=image.id,
         base_layers=[BaseLayer(layer.diff_id, layer.blob) for layer in image.layers],
-        base_settings=receipts.settings_of(image),
+        base_settings=build_record.settings_of(image),
         vllm_root=f"/{vllm.root}",
         patches=result.outcomes,
-        unlisted=bool(read_accepted(result.read) and builds.compare(result.read).differences),
+        unlisted=bool(read_accepted(result.read) and identify.compare(result.read).differences),
         labels=labels,
         layer=digest_of(tar),
         files={path: sha256(content) for path, content in files.items()},
@@ -106,7 +106,7 @@ def _prepare(source: Source, image: Image, recipe: Recipe, revision: str) -> Pre
 
 
 def _require_original(source: Source, vllm: Installation, recipe: Recipe) -> None:
-    if vllm.read(LEDGER) is not None or any(builds.is_in_effect(fix, vllm.read, Ledger()) for fix in fixes()):
+    if vllm.read(LEDGER) is not None or any(identify.is_in_effect(fix, vllm.read, Ledger()) for fix in fixes()):
         raise Refused(
             f"The vLLM in {source.name} was patched by markertrace, and patches never stack. "
             "Build from the image under it, with every patch that you want."

@@ -15,12 +15,12 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.runtime_patches.builds.files import sha256
+from markertrace.runtime_patches.builds.ledger import ACCEPTED, LEDGER
+from markertrace.runtime_patches.builds.releases import WATCHED_FILES
 from markertrace.runtime_patches.image.images import Image, Layer, entries, plain
-from markertrace.runtime_patches.patches.ledger import ACCEPTED, LEDGER
 from markertrace.runtime_patches.patches.manifests import MAX_BYTES
 from markertrace.runtime_patches.patches.targets import VERSION_FILE
-from markertrace.runtime_patches.patches.trees import sha256
-from markertrace.runtime_patches.releases import WATCHED_FILES
 
 INSTALLED = "markertrace/__init__.py"
 _CACHE_SCHEMA = "markertrace-layer-scan/2"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from markertrace.errors import Refused
-from markertrace.runtime_patches import builds
+from markertrace.runtime_patches.patches import identify
 from markertrace.runtime_patches.patches.catalog import fixes
 from markertrace.runtime_patches.patches.compose import fitting_pin
 from markertrace.runtime_patches.patches.targets import Target
@@ -17,8 +17,8 @@ class Check:
     status: str
     location: str
     version: str
-    build: builds.Build | None
-    differences: tuple[builds.Difference, ...]
+    build: identify.Build | None
+    differences: tuple[identify.Difference, ...]
     fixes: dict[str, str]
     reason: str | None
 
@@ -26,7 +26,7 @@ class Check:
 def check(target: Target) -> Check:
     build, reason = None, None
     try:
-        build = builds.identify_files(target.read)
+        build = identify.identify_files(target.read)
     except Refused as error:
         reason = str(error)
     states = {}
@@ -36,7 +36,7 @@ def check(target: Target) -> Check:
             states[fix.name] = "applied"
         else:
             states[fix.name] = "does not fit" if pin is None else "fits" if pin.needed else "not needed"
-    differences = builds.compare(target.read).differences
+    differences = identify.compare(target.read).differences
     return Check(
         "traceable" if build else "refused", target.location, target.version, build, differences, states, reason
     )

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from markertrace.errors import Refused
-from markertrace.runtime_patches import builds
-from markertrace.runtime_patches.patches import ledger as notes
+from markertrace.runtime_patches.builds import ledger as notes
+from markertrace.runtime_patches.builds.files import Reader, hash_of, sha256
+from markertrace.runtime_patches.builds.ledger import Change, Entry, Ledger
+from markertrace.runtime_patches.builds.releases import WATCHED_FILES
+from markertrace.runtime_patches.patches import identify
 from markertrace.runtime_patches.patches.catalog import Patch
-from markertrace.runtime_patches.patches.ledger import Change, Entry, Ledger
 from markertrace.runtime_patches.patches.manifests import Pin, SourcePatch
 from markertrace.runtime_patches.patches.payload import DIST_INFO, INSTALLER, Payload
-from markertrace.runtime_patches.patches.trees import Reader, hash_of, sha256
-from markertrace.runtime_patches.releases import WATCHED_FILES
 
 Status = Literal["applied", "already applied", "not needed"]
 
@@ -55,15 +55,15 @@ def compose(read: Reader, patches: Sequence[Patch], *, base: str | None = None, 
     if accept and (accepted := acceptance(result.read)):
         result.written[notes.ACCEPTED] = accepted
     if any(isinstance(patch, Payload) for patch in patches):
-        builds.identify_files(result.read)
+        identify.identify_files(result.read)
     return result
 
 
 def acceptance(read: Reader) -> bytes | None:
     """The note that pins this build's hooked functions, or None where they are a listed release's."""
-    comparison = builds.compare(read)
+    comparison = identify.compare(read)
     if not comparison.acceptable:
-        raise builds.refusal(comparison)
+        raise identify.refusal(comparison)
     return notes.encode_accepted(comparison.fingerprints) if comparison.differences else None
 
 

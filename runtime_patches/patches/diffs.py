@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.runtime_patches.patches.trees import is_inside
+from markertrace.runtime_patches.builds.files import is_inside
 from markertrace.text import shorten
 
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError
+from markertrace.runtime_patches.builds.files import sha256
+from markertrace.runtime_patches.builds.ledger import Change, encode
 from markertrace.runtime_patches.patches import diffs
-from markertrace.runtime_patches.patches.ledger import Change, encode
-from markertrace.runtime_patches.patches.trees import sha256
 
 SCHEMA = "markertrace-patch/1"
 NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,39}")

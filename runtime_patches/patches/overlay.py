@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.runtime_patches.builds.files import Reader, folder_reader, hash_of
+from markertrace.runtime_patches.builds.ledger import LEDGER, read_ledger
 from markertrace.runtime_patches.patches.catalog import Patch
 from markertrace.runtime_patches.patches.compose import Outcome, compose
-from markertrace.runtime_patches.patches.ledger import LEDGER, read_ledger
-from markertrace.runtime_patches.patches.trees import Reader, folder_reader, hash_of
 
 
 def apply(site_packages: Path, patches: Sequence[Patch], *, accept: bool = False) -> list[Outcome]:

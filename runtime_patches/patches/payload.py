@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 
 import markertrace
 from markertrace import source
-from markertrace.runtime_patches.patches.trees import sha256
-from markertrace.runtime_patches.releases import SUPPORTED
+from markertrace.runtime_patches.builds.files import sha256
+from markertrace.runtime_patches.builds.releases import SUPPORTED
 
 DIST_INFO = f"markertrace-{markertrace.__version__}.dist-info"
 INSTALLER = b"markertrace\n"

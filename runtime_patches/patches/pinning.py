@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.runtime_patches.builds.files import Reader, hash_of, sha256
+from markertrace.runtime_patches.builds.fingerprints import parse
+from markertrace.runtime_patches.builds.ledger import Change
 from markertrace.runtime_patches.patches import diffs
-from markertrace.runtime_patches.patches.fingerprints import parse
-from markertrace.runtime_patches.patches.ledger import Change
 from markertrace.runtime_patches.patches.manifests import NAME, Pin, SourcePatch, read_small
-from markertrace.runtime_patches.patches.trees import Reader, hash_of, sha256
 from markertrace.text import shorten
 
 OWN_ORDER = 100

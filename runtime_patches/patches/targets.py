@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError
+from markertrace.runtime_patches.builds.files import Reader, folder_reader
 from markertrace.runtime_patches.patches.manifests import MAX_BYTES
-from markertrace.runtime_patches.patches.trees import Reader, folder_reader
 
 VERSION_FILE = "vllm/_version.py"
 

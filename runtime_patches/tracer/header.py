@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from markertrace.roles import roles_in
+from markertrace.format.roles import roles_in
 from markertrace.runtime_patches.tracer.layout import Markers, Shape
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from markertrace import records
+from markertrace.format import records
 
 # Written where the budget's stage runs.
 MARK, POSITION, STORED_TOKEN, LOGIT, PROBABILITY, TOP_TOKEN, BUDGET, LAST_OPEN, LAST_CLOSE = range(9)

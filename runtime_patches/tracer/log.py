@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from markertrace import records
+from markertrace.format import records
 from markertrace.runtime_patches.tracer.requests import Request
 from markertrace.runtime_patches.tracer.sinks import Sink
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from markertrace import records
+from markertrace.format import records
 from markertrace.runtime_patches.tracer.layout import Markers
 
 FOR_EVER = 1 << 62

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 
-from markertrace import records
+from markertrace.format.names import request_name
 from markertrace.runtime_patches.tracer.collate import Collated
 from markertrace.runtime_patches.tracer.layout import Markers
 from markertrace.runtime_patches.tracer.log import TraceLog
@@ -100,7 +100,7 @@ class Writer:
         self._stays.append(stay)
         stay.known_length = stay.prefill_length
         if not request.name:
-            request.name, request.length = records.request_name(request.client_id), request.prompt_length
+            request.name, request.length = request_name(request.client_id), request.prompt_length
             try:
                 self._log.write_json(request, "request", describe(stay, self._markers))
             except Exception as error:

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.readers import sources
+from markertrace.analyzers.inputs import sources
 from tests.analyzer.carriers import BYTE_CARRIERS, CARRIERS, carried
 from tests.traces import Evidence, compact, traced
 

@@ -8,9 +8,11 @@ import sys
 import duckdb
 import pytest
 
-from markertrace.analyzers import analysis, receipt
+from markertrace import strict_json
+from markertrace.analyzers import analysis
 from markertrace.analyzers.analyze import main
-from markertrace.analyzers.readers import logs, strict_json
+from markertrace.analyzers.receipts import receipt
+from markertrace.analyzers.traces import index
 from tests.conftest import ROOT
 from tests.traces import Evidence, traced
 
@@ -78,7 +80,7 @@ def test_the_installed_command_and_the_bare_script_give_the_same_bytes(tmp_path)
 )
 @pytest.mark.parametrize("quick", [False, True])
 def test_orjson_refuses_what_the_standard_library_does(monkeypatch, text, quick):
-    monkeypatch.setattr(strict_json, "_orjson", __import__("orjson") if quick else None)
+    monkeypatch.setattr(strict_json, "orjson", __import__("orjson") if quick else None)
     with pytest.raises(strict_json.Malformed):
         strict_json.loads(text)
 
@@ -91,7 +93,7 @@ def test_the_path_for_large_inputs_gives_the_same_receipt(tmp_path, monkeypatch)
         (tmp_path / f"rank-{rank}").write_bytes(many.without(rank=1 - rank).log)
     inputs = {"logs": [tmp_path / "rank-0", tmp_path / "rank-1"], "responses": [responses]}
     small = b"".join(analysis.analyze(**inputs).chunks())
-    for module, name in ((analysis, "LARGE_BYTES"), (logs, "HELD_LINES"), (receipt, "_HELD_BYTES")):
+    for module, name in ((analysis, "LARGE_BYTES"), (index, "HELD_LINES"), (receipt, "_HELD_BYTES")):
         monkeypatch.setattr(module, name, 10)
     monkeypatch.setattr("markertrace.analyzers.parallel._BATCH_BYTES", 2000)
     monkeypatch.setattr("markertrace.analyzers.parallel._workers", lambda: 2)

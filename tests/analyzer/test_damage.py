@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from markertrace import records
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.readers.carriers import V1_SENTINEL, trace_lines
+from markertrace.analyzers.inputs.carriers import trace_lines
+from markertrace.format import records
+from markertrace.format.anvil import ANVIL_SENTINEL
 from tests.conftest import ROOT
 
 GOLDEN = ROOT / "tests" / "golden"
@@ -41,7 +42,7 @@ def retyped(line, chance):
     """A value of another type, or another kind of record, under a checksum that is still right."""
     record = records.parse(line)
     try:
-        value = json.loads(record.body if record else line.removeprefix(V1_SENTINEL))
+        value = json.loads(record.body if record else line.removeprefix(ANVIL_SENTINEL))
     except ValueError:
         return line
     if chance.random() < 0.3:
@@ -51,7 +52,7 @@ def retyped(line, chance):
         holder, key = chance.choice(places)
         holder[key] = chance.choice([other for other in OTHER_TYPES if type(other) is not type(holder[key])])
     text = json.dumps(value, separators=(",", ":")).encode()
-    return record._replace(body=text).line().rstrip() if record else V1_SENTINEL + text
+    return record._replace(body=text).line().rstrip() if record else ANVIL_SENTINEL + text
 
 
 def damage(lines, how, chance):

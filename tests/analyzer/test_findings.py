@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from markertrace.analyzers.findings import CODES
+from markertrace.analyzers.findings.finding import CODES
 from markertrace.errors import MarkertraceError
 from markertrace.rehearsal.model import write_model
 from tests.traces import IDS, ROLES, compact, findings, traced, verdicts

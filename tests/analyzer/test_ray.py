@@ -4,8 +4,8 @@ import os
 import time
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.readers.carriers import trace_lines
-from markertrace.records import parse
+from markertrace.analyzers.inputs.carriers import trace_lines
+from markertrace.format.records import parse
 from tests.conftest import ROOT
 from tests.ray_cluster import run_with_ray
 

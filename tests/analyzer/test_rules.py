@@ -2,7 +2,7 @@
 
 import pytest
 
-from markertrace import records
+from markertrace.format import records
 from tests.traces import Evidence, ids, reasons, traced, verdicts
 
 HEALTHY = "r r X! a $"

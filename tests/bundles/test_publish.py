@@ -3,10 +3,11 @@ import socket
 
 import pytest
 
-from markertrace import records
-from markertrace.bundles.labels import Labels
 from markertrace.bundles.manifest import sha256_of
-from markertrace.bundles.relabel import Relabeller
+from markertrace.bundles.publishing.redact import Labels
+from markertrace.bundles.publishing.rewrite import Relabeller
+from markertrace.format import records
+from markertrace.format.names import request_name
 from tests.plans.rig import everything_in, markertrace, run_readme_commands
 from tests.plans.standin import demo_exchange, demo_startup
 
@@ -146,7 +147,7 @@ def test_a_copy_that_lost_prompt_token_ids_is_not_published(rig):
 
 def test_a_lost_record_stays_lost_and_a_long_id_keeps_its_trace():
     response_id = "x" * 200
-    lines = demo_exchange(40, records.request_name(response_id))[1].splitlines(True)
+    lines = demo_exchange(40, request_name(response_id))[1].splitlines(True)
     relabeller = Relabeller(Labels())
     relabeller.learn_request(response_id)
     public = list(map(records.parse, relabeller.log(b"".join(lines[:1] + lines[2:])).encode().splitlines()))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import markertrace
-from markertrace.runtime_patches.releases import TOP_P
+from markertrace.runtime_patches.builds.releases import TOP_P
 from tests.image.rig import SITE, Rig, require, serve_registry
 from tests.patches.trees import small_copy
 from tests.wheels import unpacked

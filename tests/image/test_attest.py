@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from markertrace.runtime_patches.releases import TOP_P
+from markertrace.runtime_patches.builds.releases import TOP_P
 from tests.image.rig import ALL, SITE, codes, digest
 from tests.patches.trees import small_copy
 

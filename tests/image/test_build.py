@@ -9,10 +9,10 @@ import tarfile
 import pytest
 
 from markertrace.errors import Refused
-from markertrace.runtime_patches.builds import identify
+from markertrace.runtime_patches.builds.releases import BUDGET, SAMPLER, TOP_P, WATCHED_FILES
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import select
-from markertrace.runtime_patches.releases import BUDGET, SAMPLER, TOP_P, WATCHED_FILES
+from markertrace.runtime_patches.patches.identify import identify
 from tests.image.rig import ALL, SITE, digest, require, serve_registry
 from tests.patches.trees import change_the_kernel, diff_of, edit, markertrace, small_copy
 from tests.wheels import unpacked

@@ -5,8 +5,8 @@ import tarfile
 
 import pytest
 
-from markertrace.runtime_patches.builds import identify
-from markertrace.runtime_patches.releases import MODEL_CONFIG, TOP_P
+from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, TOP_P
+from markertrace.runtime_patches.patches.identify import identify
 from tests.image.rig import ALL, SITE, digest
 from tests.patches.trees import diff_of, small_copy
 from tests.wheels import unpacked

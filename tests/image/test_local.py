@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from markertrace.runtime_patches.builds import identify
 from markertrace.runtime_patches.image.recipe import source_revision
+from markertrace.runtime_patches.patches.identify import identify
 from tests.image.rig import ALL, SITE, codes
 
 DOCKER = """\

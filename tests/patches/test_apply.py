@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.runtime_patches.builds import identify
+from markertrace.runtime_patches.builds.files import sha256
+from markertrace.runtime_patches.builds.ledger import LEDGER
+from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SUPPORTED, TOP_P
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import catalog, select
-from markertrace.runtime_patches.patches.ledger import LEDGER
+from markertrace.runtime_patches.patches.identify import identify
 from markertrace.runtime_patches.patches.payload import DIST_INFO
-from markertrace.runtime_patches.patches.trees import sha256
-from markertrace.runtime_patches.releases import MODEL_CONFIG, SUPPORTED, TOP_P
 from tests.patches.trees import change_the_kernel, edit, markertrace, small_copy, snapshot
 from tests.wheels import unpacked
 
@@ -136,7 +136,7 @@ def test_a_strict_umask_does_not_hide_files_from_the_server(site):
     assert all(path.stat().st_mode & 0o004 for path in [site / TOP_P, *(site / "markertrace").rglob("*")])
 
 
-@pytest.mark.parametrize("path", [TOP_P, "markertrace/records.py"])
+@pytest.mark.parametrize("path", [TOP_P, "markertrace/format/records.py"])
 def test_a_file_that_changes_after_patching_is_refused(site, path):
     apply(site, *ALL)
     edit(site / path, "import", "import ")
@@ -179,7 +179,7 @@ def test_the_payload_is_one_plugin_that_imports_with_the_standard_library_alone(
     said = subprocess.check_output([sys.executable, "-ISB", "-c", script, site], text=True, env={})
     assert said == "vllm.general_plugins markertrace\n"
     packages = {path.name for path in (site / "markertrace").iterdir() if path.is_dir()}
-    assert packages == {"analyzers", "runtime_patches", "selftests"}
+    assert packages == {"analyzers", "format", "runtime_patches", "selftests"}
 
 
 def test_mistakes_in_the_call_name_the_way_out(site, tmp_path):

@@ -13,9 +13,9 @@ import pytest
 
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
+from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SUPPORTED, TOP_P
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import select
-from markertrace.runtime_patches.releases import MODEL_CONFIG, SUPPORTED, TOP_P
 from tests.patches.trees import markertrace, small_copy, whole_copy
 from tests.releases.environments import site_packages
 from tests.wheels import unpacked

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.runtime_patches.builds import identify
+from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, TOP_P
 from markertrace.runtime_patches.patches import diffs, manifests
+from markertrace.runtime_patches.patches.identify import identify
 from markertrace.runtime_patches.patches.pinning import read_diff
-from markertrace.runtime_patches.releases import MODEL_CONFIG, TOP_P
 from tests.patches.trees import diff_of, edit, markertrace, small_copy, snapshot
 
 HEAD = "--- a/vllm/x.py\n+++ b/vllm/x.py\n"

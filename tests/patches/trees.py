@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 
-from markertrace.runtime_patches.releases import BUDGET, RUNNER, WATCHED_FILES
+from markertrace.runtime_patches.builds.releases import BUDGET, RUNNER, WATCHED_FILES
 from tests.wheels import unpacked
 
 

@@ -152,9 +152,9 @@ class Rig:
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("markertrace.plans.trail.AFTER_FAILURE_S", 0.3)
-    monkeypatch.setattr("markertrace.plans.inspection.SETTLE_S", 0.1)
-    monkeypatch.setattr("markertrace.plans.stages.SILENCE_S", 0.3)
+    monkeypatch.setattr("markertrace.plans.capture.follower.AFTER_FAILURE_S", 0.3)
+    monkeypatch.setattr("markertrace.plans.servers.inspection.SETTLE_S", 0.1)
+    monkeypatch.setattr("markertrace.plans.servers.lifecycle.SILENCE_S", 0.3)
     for name in ("MARKERTRACE_API_KEY", "VLLM_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     made = Rig(tmp_path)

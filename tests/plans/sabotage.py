@@ -9,8 +9,8 @@ import signal
 import sys
 
 from markertrace.cli import main
-from markertrace.plans import progress
-from markertrace.plans.journal import RESERVE
+from markertrace.plans.recording import progress
+from markertrace.plans.recording.journal import RESERVE
 
 when, what, *sys.argv[1:] = sys.argv[1:]
 report, fsync = progress.Progress.__call__, os.fsync

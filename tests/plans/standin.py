@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from markertrace import records
-from markertrace.plans.incumbent import SMOKE_OBJECT, SMOKE_PROMPT
+from markertrace.format import records
+from markertrace.plans.servers.incumbent import SMOKE_OBJECT, SMOKE_PROMPT
 
 ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "examples/demo"

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from markertrace import records
+from markertrace.format import records
 from tests.plans.rig import everything_in, markertrace, run_readme_commands
 from tests.plans.standin import demo_exchange, demo_startup
 

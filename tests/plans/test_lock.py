@@ -51,9 +51,9 @@ def checkout(tmp_path_factory):
 
 
 def test_a_dirty_tree_is_not_frozen(checkout):
-    checkout.append("plans/probe.py")
+    checkout.append("plans/run/probe.py")
     code, printed = checkout.markertrace("freeze", "mine.toml")
-    assert code == 1 and "dirty (plans/probe.py)" in printed
+    assert code == 1 and "dirty (plans/run/probe.py)" in printed
     assert not (checkout.folder / "mine.lock").exists()
 
 
@@ -72,9 +72,9 @@ def test_each_kind_of_drift_is_refused_by_name(checkout, rig):
     patch = checkout.folder / "runtime_patches/patches/split-top-p.json"
     changes = {
         "the source revision": lambda: (checkout.append("NOTES"), checkout.commit()),
-        "markertrace's source": lambda: checkout.append("plans/probe.py"),
+        "markertrace's source": lambda: checkout.append("plans/run/probe.py"),
         "the plan": lambda: checkout.append("mine.toml"),
-        "the analyzer": lambda: checkout.append("analyzers/rules.py"),
+        "the analyzer": lambda: checkout.append("analyzers/verdicts/rules.py"),
         "the patch split-top-p": lambda: patch.write_text(patch.read_text().replace('"summary": "', '"summary": "x')),
     }
     for name, change in changes.items():

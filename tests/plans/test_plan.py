@@ -1,10 +1,10 @@
 import pytest
 
 from markertrace.errors import MarkertraceError
-from markertrace.plans.plan import load_plan, parse_plan, shipped_plans
-from markertrace.plans.preparation import scaled
-from markertrace.plans.site import Swap
-from markertrace.plans.tomlfiles import parse
+from markertrace.plans.run.preparation import scaled
+from markertrace.plans.spec.plan import load_plan, parse_plan, shipped_plans
+from markertrace.plans.spec.site import Swap
+from markertrace.plans.spec.tomlfiles import parse
 from tests.plans.rig import PLAN, markertrace
 from tests.plans.standin import ROOT
 

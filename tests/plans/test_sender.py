@@ -5,10 +5,10 @@ import threading
 import pytest
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.plans.client import Client, base_url
-from markertrace.plans.journal import Journal
-from markertrace.plans.plan import Limits
-from markertrace.plans.sender import Halt, Sender
+from markertrace.plans.api.client import Client, base_url
+from markertrace.plans.recording.journal import Journal
+from markertrace.plans.recording.sender import Halt, Sender
+from markertrace.plans.spec.plan import Limits
 
 BODY = {"messages": [{"role": "user", "content": "Think."}]}
 

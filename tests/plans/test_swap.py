@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from markertrace.plans.incumbent import strict_json_problem
+from markertrace.plans.servers.incumbent import strict_json_problem
 from tests.plans.rig import markertrace
 from tests.plans.standin import EVIDENCE, needs_evidence
 

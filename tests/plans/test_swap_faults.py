@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from markertrace.plans.commands import ticks_of
+from markertrace.plans.recording.commands import ticks_of
 from tests.plans.rig import everything_in, markertrace
 from tests.plans.standin import ROOT, demo_exchange
 from tests.plans.test_swap import restoration
@@ -65,7 +65,9 @@ def test_restore_needs_no_file_or_program_that_has_gone_since(rig):
 
 
 def test_a_failed_start_is_shown_at_once_and_not_waited_out(rig, monkeypatch, capfd):
-    monkeypatch.setattr("markertrace.plans.stages.AFTER_FAILED_START_S", 0.1)  # restore_s stays at 20 minutes
+    monkeypatch.setattr(
+        "markertrace.plans.servers.lifecycle.AFTER_FAILED_START_S", 0.1
+    )  # restore_s stays at 20 minutes
     rig.edit("swap.toml", '["touch", "incumbent.up"]', '["sh", "-c", "echo no such unit; exit 2"]')
     code, printed = rig.swap()
     assert code == 1 and "incumbent.start exited with 2" in printed and "no such unit" in capfd.readouterr().err
@@ -73,7 +75,7 @@ def test_a_failed_start_is_shown_at_once_and_not_waited_out(rig, monkeypatch, ca
 
 
 def test_a_start_that_fails_once_is_tried_again(rig, monkeypatch):
-    monkeypatch.setattr("markertrace.plans.stages.AFTER_FAILED_START_S", 0.1)
+    monkeypatch.setattr("markertrace.plans.servers.lifecycle.AFTER_FAILED_START_S", 0.1)
     rig.edit("swap.toml", '["touch", "incumbent.up"]', '["sh", "-c", "mv once incumbent.up || ! touch once"]')
     assert rig.swap()[0] == 0 and rig.as_before
 
@@ -109,7 +111,7 @@ def test_the_server_is_not_stopped_before_its_workers_have_flushed(rig, monkeypa
         threading.Timer(1, lambda: rig.candidate.switch.exists() and rig.candidate.append(trace)).start()
         handler.reply(response)
 
-    monkeypatch.setattr("markertrace.plans.trail.AFTER_FAILURE_S", 20)
+    monkeypatch.setattr("markertrace.plans.capture.follower.AFTER_FAILURE_S", 20)
     rig.edit("plan.toml", "trace_s = 10", "trace_s = 0.01")
     rig.candidate.behave = flush_late
     rig.swap(sabotage)

@@ -64,7 +64,7 @@ def qualified(tmp_path_factory):
 def site(qualified, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MARKERTRACE_API_KEY", KEY)
-    monkeypatch.setattr("markertrace.plans.promotion.SETTLE_S", 0.4)
+    monkeypatch.setattr("markertrace.plans.promotion.promote.SETTLE_S", 0.4)
     shutil.copytree(qualified, "bundle")
     with contextlib.ExitStack() as stack:
         old, new = (stack.enter_context(Scripted(fingerprint=name)) for name in ("old", "new"))

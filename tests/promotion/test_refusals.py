@@ -5,8 +5,8 @@ import msgspec
 import pytest
 
 from markertrace.bundles.verify import verify
-from markertrace.plans.promotion_evidence import evidence_in, objections
-from markertrace.plans.promotion_switch import load_switch
+from markertrace.plans.promotion.evidence import evidence_in, objections
+from markertrace.plans.promotion.switch import load_switch
 from tests.plans.rig import markertrace
 from tests.promotion.conftest import FEW
 from tests.promotion.rig import OLD_IMAGE, write_switch

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from markertrace.plans.plan import shipped_plans
+from markertrace.plans.spec.plan import shipped_plans
 from tests.plans.rig import markertrace, outcome_in
 from tests.qualify.scripted import Scripted
 

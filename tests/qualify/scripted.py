@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from markertrace.plans.checks import prompts
+from markertrace.plans.qualification import prompts
 from tests.qualify import tiny
 
 

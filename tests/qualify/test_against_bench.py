@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from markertrace.plans.checks import prompts
+from markertrace.plans.qualification import prompts
 from markertrace.rehearsal.model import alphabet, write_model
 from markertrace.rehearsal.server import CpuServer
 from tests.qualify.rig import plan_like, run

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from markertrace.plans.checks import prompts
-from markertrace.plans.plan import load_plan
+from markertrace.plans.qualification import prompts
+from markertrace.plans.spec.plan import load_plan
 from tests.plans.rig import markertrace
 from tests.qualify import tiny
 from tests.qualify.rig import SMALL, plan_like, run

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from markertrace.plans.checks import judges, prompts, turns
-from markertrace.plans.checks.diffs import apply_diff
-from markertrace.plans.checks.failures import Failed
-from markertrace.plans.checks.thinking import Control, Thinking, judge_turn
-from markertrace.plans.checks.turns import ToolCall, Turn
+from markertrace.plans.qualification import judges, prompts, turns
+from markertrace.plans.qualification.diffs import apply_diff
+from markertrace.plans.qualification.failures import Failed
+from markertrace.plans.qualification.thinking import Control, Thinking, judge_turn
+from markertrace.plans.qualification.turns import ToolCall, Turn
 from tests.qualify.tiny import GOOD_DIFF
 
 EVIDENCE = Path(__file__).resolve().parents[3] / "shared" / "evidence"

@@ -9,7 +9,7 @@ from typing import get_args
 import httpx
 import pytest
 
-from markertrace.plans.checks.settings import PreflightCheck
+from markertrace.plans.qualification.settings import PreflightCheck
 from tests.patches.trees import whole_copy
 from tests.plans.rig import markertrace
 from tests.promotion.rig import write_switch

@@ -2,7 +2,7 @@
 
 import pytest
 
-from markertrace.plans.checks.failures import NO_REPLY
+from markertrace.plans.qualification.failures import NO_REPLY
 from markertrace.rehearsal.server import CpuServer
 from tests.qualify.rig import plan_like, run
 

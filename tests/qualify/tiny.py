@@ -7,8 +7,8 @@ that stands for the question, and a whole answer follows that cue as one token.
 import json
 from pathlib import Path
 
-from markertrace.plans.checks import prompts
-from markertrace.plans.checks.cases import Tool
+from markertrace.plans.qualification import prompts
+from markertrace.plans.qualification.cases import Tool
 from markertrace.rehearsal.model import CLOSE, LIKELY, OPEN, TURN_END, TURN_START, Chain, path, write_model
 from markertrace.rehearsal.server import CpuServer
 

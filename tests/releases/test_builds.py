@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from markertrace.errors import Refused
-from markertrace.runtime_patches import releases
-from markertrace.runtime_patches.builds import identify
+from markertrace.runtime_patches.builds import releases
+from markertrace.runtime_patches.builds.ledger import ACCEPTED
+from markertrace.runtime_patches.builds.releases import BUDGET, HOOKS, RUNNER, SUPPORTED, WATCHED_FILES
 from markertrace.runtime_patches.patches.catalog import fixes
-from markertrace.runtime_patches.patches.ledger import ACCEPTED
-from markertrace.runtime_patches.releases import BUDGET, HOOKS, RUNNER, SUPPORTED, WATCHED_FILES
+from markertrace.runtime_patches.patches.identify import identify
 from scripts import pin_releases
 from tests.patches.trees import change_the_kernel, edit, make_fork, markertrace, small_copy, snapshot
 from tests.wheels import unpacked

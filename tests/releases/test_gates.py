@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from markertrace.runtime_patches.releases import BUDGET
+from markertrace.runtime_patches.builds.releases import BUDGET
 from tests.patches.trees import change_the_kernel, edit, markertrace, whole_copy
 from tests.wheels import unpacked
 

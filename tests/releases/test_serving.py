@@ -11,11 +11,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from markertrace import records, rehearsal
+from markertrace import rehearsal
 from markertrace.errors import Refused
+from markertrace.format import records
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
-from markertrace.runtime_patches.releases import SUPPORTED, TOP_P, listed
+from markertrace.runtime_patches.builds.releases import SUPPORTED, TOP_P, listed
 from tests.patches.trees import change_the_kernel, edit, make_fork, markertrace, whole_copy
 from tests.releases.environments import python_with, site_packages
 from tests.wheels import unpacked

@@ -3,7 +3,7 @@
 import json
 from html.parser import HTMLParser
 
-from markertrace.analyzers.report.page import render
+from markertrace.report.page import render
 from tests.traces import IDS, Evidence, traced
 
 HOSTILE = '</span><script>document.title="run"</script><img src=x>\x1b]0;title\x07\u202e'

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from markertrace.analyzers.report.page import render
+from markertrace.report.page import render
 from tests.report.pages import HOSTILE, SPELT_OUT, requests, save, tokenizer
 
 FLAGS = [

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from markertrace.analyzers.report.page import render
 from markertrace.bundles import seal
 from markertrace.bundles.manifest import Analysis
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.rehearsal.model import write_model
+from markertrace.report.page import render
 from tests.report.pages import Page, requests, save
 from tests.traces import traced
 

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.report import lengths
-from markertrace.analyzers.report.answers import probability, share
-from markertrace.analyzers.report.page import MOST_REQUESTS
-from markertrace.analyzers.report.spelling import Speller
-from markertrace.analyzers.report.windows import windows
+from markertrace.report import lengths
+from markertrace.report.answers import probability, share
+from markertrace.report.page import MOST_REQUESTS
+from markertrace.report.spelling import Speller
+from markertrace.report.windows import windows
 from tests.report.pages import requests, tokenizer
 from tests.traces import traced
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from markertrace.runtime_patches.builds import identify
+from markertrace.runtime_patches.patches.identify import identify
 from markertrace.selftests import interpreter, source_tree
 from tests.tracer.rigs import Traced
 from tests.traces import Evidence

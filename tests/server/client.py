@@ -10,9 +10,9 @@ from pathlib import Path
 
 import httpx
 
-from markertrace import records
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.readers.carriers import trace_lines
+from markertrace.analyzers.inputs.carriers import trace_lines
+from markertrace.format import records
 
 OPEN, CLOSE, END = 258, 259, 257
 #: Makes `logprobs` show each token's logit after the budget: vLLM's own account of a store.

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from markertrace.analyzers.readers.starts import server_starts
+from markertrace.analyzers.logs import server_starts
 from markertrace.errors import Refused
 from markertrace.rehearsal.server import CpuServer
 from tests.conftest import ROOT

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from markertrace.analyzers.readers.starts import server_starts
+from markertrace.analyzers.logs import server_starts
 from markertrace.rehearsal.model import alphabet, path, write_model
 from markertrace.rehearsal.server import CpuServer
 from tests.ray_cluster import run_with_ray

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from markertrace import records
+from markertrace.format import records
 from markertrace.rehearsal.server import CpuServer
 from tests.server.client import (
     CLOSE,

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from markertrace.errors import Refused
-from markertrace.runtime_patches import refusals
+from markertrace.runtime_patches.runners import refusals
 
 
 def test_the_non_triton_cpu_runner_and_sampler_are_refused_by_name(device):

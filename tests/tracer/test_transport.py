@@ -7,9 +7,10 @@ import threading
 import pytest
 import torch
 
-from markertrace import records
-from markertrace.analyzers.readers.carriers import trace_lines
-from markertrace.analyzers.readers.starts import server_starts
+from markertrace.analyzers.inputs.carriers import trace_lines
+from markertrace.analyzers.logs import server_starts
+from markertrace.format import records
+from markertrace.format.names import request_name
 from markertrace.runtime_patches.tracer import ring, writer
 from markertrace.runtime_patches.tracer.layout import FIELDS, NOT_ARRIVED, Shape
 from markertrace.runtime_patches.tracer.requests import Request
@@ -130,7 +131,7 @@ def test_a_long_request_is_written_before_it_ends(device, tmp_path):
 @pytest.mark.parametrize("size", [0, 700, 801, 802, 803, 5000])
 def test_any_record_fits_in_short_lines_and_comes_back_whole(size):
     body = b"x y " * (size // 4) + b"z" * (size % 4)
-    lines = records.lines("0123abcd.0.aaaaaa", 10**9, "header", records.request_name("n" * 96), 7, 99, body)
+    lines = records.lines("0123abcd.0.aaaaaa", 10**9, "header", request_name("n" * 96), 7, 99, body)
     assert max(map(len, lines)) < 900
     assert b"".join(records.parse(line).body for line in lines) == body
 

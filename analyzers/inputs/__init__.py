@@ -1,0 +1,1 @@
+"""Turns files into trace lines and API bodies, whatever carried them."""

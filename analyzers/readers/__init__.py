@@ -1,1 +1,0 @@
-"""Turns logs and responses, as people have them, into the model that the rules judge."""

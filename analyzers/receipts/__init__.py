@@ -1,0 +1,1 @@
+"""The receipt: its entries, its file and its table."""

@@ -1,0 +1,141 @@
+"""One request's entry in a receipt: one type for the analyzer, which writes it, and for all that read it.
+
+Field names are the JSON keys. Indices count output tokens from 0.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from markertrace.analyzers.findings.finding import Finding
+from markertrace.analyzers.verdicts.codes import FORCED, UNKNOWN, Reason, Status, Verdict
+from markertrace.format.bodies import Number
+
+
+@dataclass
+class RankEvidence:
+    """What one rank saw of the row that decided a close."""
+
+    rank: int
+    saw: str
+    stores: int
+    stores_kept: int
+    # Only where this rank stored to that row.
+    step: int | None = None
+    row: int | None = None
+
+
+@dataclass
+class Close:
+    index: int
+    verdict: Verdict
+    ordinal: int
+    origins: list[Verdict]  # one for each token of the marker
+    # Only for a forced close. They describe its first forced token, as the later ones follow from that.
+    first_forced_index: int | None = None
+    logit: Number | None = None
+    probability: Number | None = None
+    was_argmax: bool | None = None
+    top_token: int | None = None
+    accepted_draft: bool = False
+    # Not for an unknown close.
+    shaping: list[str] = field(default_factory=list)
+    ranks: list[RankEvidence] = field(default_factory=list)
+
+
+@dataclass
+class Ending:
+    by: str
+    proof: Literal["trace", "response"]
+
+
+@dataclass(frozen=True)
+class OutputStore:
+    index: int
+    step: int
+    row: int
+    kept: bool
+    token: int
+    logit: Number | None
+    probability: Number | None
+    top_token: int | None
+
+
+@dataclass(frozen=True)
+class OutputStep:
+    step: int
+    index: int
+    kept: int
+    rows: str  # a letter for each
+
+
+@dataclass
+class OutputRank:
+    rank: int
+    stores: list[OutputStore]
+    steps: list[OutputStep]
+
+
+@dataclass
+class Output:
+    """Every committed token, store and step, for a report."""
+
+    token_ids: list[int]
+    seen: str  # a letter for each token
+    spans: list[tuple[int, int]]
+    budget_lines: list[int]
+    ranks: list[OutputRank]
+
+
+@dataclass
+class Entry:
+    id: str | None
+    choice: int
+    status: Status
+    closes: list[Close]
+    reasons: list[Reason]
+    findings: list[Finding]
+    tokens: int
+    budget: int | None = None
+    reasoning_tokens: int | None = None
+    forced_indices: list[int] | None = None  # None unless it is reconciled
+    ended: Ending | None = None
+    tail: int | None = None
+    engine: str | None = None
+    output: Output | None = None
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_fault]
+
+    def encode(self) -> bytes:
+        return _encoder.encode(self).encode()
+
+
+_ONLY_IF_FORCED = ("first_forced_index", "logit", "probability", "was_argmax", "top_token", "accepted_draft")
+
+
+def _keys_left_out(part: object) -> tuple[str, ...]:
+    """A key that does not apply is absent, and not null."""
+    match part:
+        case Close() if part.verdict == UNKNOWN:
+            return (*_ONLY_IF_FORCED, "shaping", "ranks")
+        case Close() if part.verdict != FORCED:
+            return _ONLY_IF_FORCED
+        case RankEvidence(step=None):
+            return ("step", "row")
+        case Entry(output=None):
+            return ("output",)
+    return ()
+
+
+def _as_object(part: object) -> dict[str, Any]:
+    members = vars(part).copy()
+    for key in _keys_left_out(part):
+        del members[key]
+    return members
+
+
+_encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_as_object)

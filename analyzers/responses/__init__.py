@@ -1,0 +1,1 @@
+"""Reads what clients sent and received."""

@@ -1,0 +1,1 @@
+"""Reads what workers logged, in both formats."""

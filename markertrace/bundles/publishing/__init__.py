@@ -1,0 +1,1 @@
+"""Makes a copy of a bundle that is safe to show to others."""

@@ -1,0 +1,231 @@
+"""The JSON of each kind of record about a request, as one type for the writer and the reader.
+
+Positions count from the start of the prompt. `from_json` raises Malformed for what the writer could not have written.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from markertrace.format.records import OBSERVATIONS
+from markertrace.strict_json import field, integers, loads, loads_plain, optional, require, strings, token_ids
+
+#: JSON has no infinity and no NaN, so those are written as strings.
+Number = float | str
+
+_RUN = re.compile(rf"([0-9]{{0,6}})([{OBSERVATIONS}])")
+_REPEATED_LETTER = re.compile(r"(.)\1+")
+_COMMIT_VALUES = b"0123456789," + OBSERVATIONS.encode()
+_COMMIT_WITHOUT_VALUES = b'{"at":"seen":"""tokens":[]}'
+
+
+class Settings(NamedTuple):
+    """A request as the worker had it. The prompt appears only as a length, a digest and marker positions."""
+
+    prompt_length: int
+    prompt_digest: str | None
+    last_open: int  # in the prompt; -1 for none
+    last_close: int
+    budget: int | None
+    max_tokens: int | None
+    max_length: int | None
+    stop_ids: Sequence[int]
+    ignore_eos: bool = False
+    top_p: float | None = None
+    top_k: int | None = None
+    shaping: Sequence[str] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "prompt": self.prompt_length,
+            "digest": self.prompt_digest,
+            "open": self.last_open,
+            "close": self.last_close,
+            "budget": self.budget,
+            "max_tokens": self.max_tokens,
+            "max_length": self.max_length,
+            "stop": self.stop_ids,
+            "ignore_eos": self.ignore_eos,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "shaping": self.shaping,
+        }
+
+    @classmethod
+    def from_json(cls, value: Any) -> Settings:
+        return cls(
+            shaping=strings(value, "shaping"),
+            prompt_length=field(value, "prompt", int),
+            prompt_digest=field(value, "digest", str),
+            last_open=field(value, "open", int),
+            last_close=field(value, "close", int),
+            budget=optional(value, "budget", int),
+            max_tokens=optional(value, "max_tokens", int),
+            max_length=field(value, "max_length", int),
+            stop_ids=token_ids(value, "stop"),
+            ignore_eos=field(value, "ignore_eos", bool),
+            top_p=field(value, "top_p", float, int),
+            top_k=field(value, "top_k", int),
+        )
+
+
+class Commit(NamedTuple):
+    """Tokens that the worker committed, with a letter for what this rank observed of each one's row."""
+
+    position: int
+    observations: str
+    tokens: list[int]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"at": self.position, "seen": _to_runs(self.observations), "tokens": self.tokens}
+
+    @classmethod
+    def from_json(cls, value: Any) -> Commit:
+        position = field(value, "at", int)
+        runs = field(value, "seen", str)
+        tokens = token_ids(value, "tokens")
+        return cls(position, _from_runs(runs, len(tokens)), tokens)
+
+
+class StoreRow(NamedTuple):
+    """One store by the budget, in the order of its columns."""
+
+    step: int
+    position: int
+    row: int
+    rows_kept: int  # by its step
+    token: int
+    logit: Number
+    probability: Number
+    top_token: int
+    # The budget's own state on the device.
+    budget: int
+    last_open: int
+    last_close: int
+
+
+class Stores(NamedTuple):
+    """Stores, whether their rows were kept or not."""
+
+    rows: list[StoreRow]
+
+    def to_json(self) -> list[tuple[Any, ...]]:
+        return [tuple(row) for row in self.rows]
+
+    @classmethod
+    def from_json(cls, value: Any) -> Stores:
+        rows = [StoreRow(*columns) for columns in _table(value, len(StoreRow._fields))]
+        for row in rows:
+            place = [row.step, row.position, row.row, row.rows_kept]
+            integers([*place, row.token, row.top_token, row.budget, row.last_open, row.last_close], "a store")
+            require({type(row.logit), type(row.probability)} <= {float, int, str}, "a store's logit is not a number")
+        return cls(rows)
+
+
+class StepRow(NamedTuple):
+    """One decode step, with a letter for each of its rows."""
+
+    step: int
+    position: int
+    rows_kept: int
+    observations: str
+
+
+class Steps(NamedTuple):
+    rows: list[StepRow]
+
+    def to_json(self) -> list[tuple[Any, ...]]:
+        return [tuple(row) for row in self.rows]
+
+    @classmethod
+    def from_json(cls, value: Any) -> Steps:
+        rows = [StepRow(*columns) for columns in _table(value, len(StepRow._fields))]
+        for row in rows:
+            integers([row.step, row.position, row.rows_kept], "a step")
+            are_letters = type(row.observations) is str and not row.observations.strip(OBSERVATIONS)
+            require(are_letters, "a step's rows are not letters")
+        return cls(rows)
+
+
+class Resume(NamedTuple):
+    """The request was added again after a preemption. Earlier commits from `position` on are void."""
+
+    position: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {"at": self.position}
+
+    @classmethod
+    def from_json(cls, value: Any) -> Resume:
+        return cls(field(value, "at", int))
+
+
+class Lost(NamedTuple):
+    """The tracer gave the request up."""
+
+    cause: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"cause": self.cause}
+
+    @classmethod
+    def from_json(cls, value: Any) -> Lost:
+        return cls(field(value, "cause", str))
+
+
+class End(NamedTuple):
+    length: int  # of the prompt and the commits together
+    steps: int | None  # for people; no rule reads it
+
+    def to_json(self) -> dict[str, Any]:
+        return {"length": self.length, "steps": self.steps}
+
+    @classmethod
+    def from_json(cls, value: Any) -> End:
+        length = field(value, "length", int)
+        steps = value.get("steps")
+        return cls(length, steps if type(steps) is int else None)
+
+
+RecordBody = Settings | Commit | Stores | Steps | Resume | Lost | End
+
+TYPE_OF_KIND: dict[str, type[RecordBody]] = {
+    "request": Settings,
+    "commit": Commit,
+    "stores": Stores,
+    "steps": Steps,
+    "resume": Resume,
+    "lost": Lost,
+    "end": End,
+}
+KIND_OF_TYPE = {body_type: kind for kind, body_type in TYPE_OF_KIND.items()}
+
+
+def decode(kind: str, text: bytes) -> RecordBody:
+    require(kind in TYPE_OF_KIND, "its kind is not known")
+    # Most of a log is commits. One that has just the usual keys and brackets needs no check for repeats or depth.
+    is_usual_commit = kind == "commit" and text.translate(None, _COMMIT_VALUES) == _COMMIT_WITHOUT_VALUES
+    return TYPE_OF_KIND[kind].from_json(loads_plain(text) if is_usual_commit else loads(text))
+
+
+def _table(value: Any, width: int) -> list[list[Any]]:
+    is_table = type(value) is list and all(type(row) is list and len(row) == width for row in value)
+    require(is_table, f"it is not rows of {width}")
+    return list(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _to_runs(letters: str) -> str:
+    """LLLFLL as 3LF2L."""
+    return _REPEATED_LETTER.sub(lambda run: f"{len(run[0])}{run[1]}", letters)
+
+
+@functools.lru_cache(maxsize=1024)
+def _from_runs(runs: str, count: int) -> str:
+    require(not _RUN.sub("", runs), "seen is not a list of runs")
+    counted = [(int(length or 1), letter) for length, letter in _RUN.findall(runs)]
+    require(sum(length for length, _ in counted) == count, "seen and tokens differ in length")
+    return "".join(letter * length for length, letter in counted)

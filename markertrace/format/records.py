@@ -1,0 +1,131 @@
+"""The lines of our trace format. docs/format.md describes each kind.
+
+MARKERTRACE/1 <process> <sequence> <kind> <request> <serial> <piece> <json> <checksum>
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import zlib
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+SENTINEL = b"MARKERTRACE/"
+VERSION = 1
+#: The format's name in receipts and journals.
+NATIVE = f"markertrace/{VERSION}"
+PREFIX = b"%s%d " % (SENTINEL, VERSION)
+#: With its newline. Pipes, Slurm and container runtimes all carry this much in one piece.
+MAX_LINE = 899
+#: vLLM accepts any budget, and the worker clamps it to this.
+LARGEST_BUDGET = 2**31 - 1
+#: In place of a request's name, on records about the whole process.
+NO_REQUEST = "-"
+#: Ends the kind of a record whose JSON goes on in the next piece.
+CONTINUED = "+"
+
+# What one rank saw of the row that a token was committed from.
+STORED = "F"  # the budget kernel ran and stored to the row
+DECLINED = "L"  # it was launched, and left the row alone
+SKIPPED = "S"  # it was not launched, because no request in the batch had a budget
+BYPASSED = "B"  # it was not launched, although a request in the batch had a budget
+UNSEEN = "N"  # this rank did not sample the row
+OBSERVATIONS = STORED + DECLINED + SKIPPED + BYPASSED + UNSEEN
+
+# Ray takes lines that differ only in words with digits for repeats, so the checksum has none.
+_LETTERS = bytes.maketrans(b"0123456789abcdef", b"abcdefghijklmnop")
+_SUFFIX = len(b" abcdefgh\n")
+#: Always allowed for, so that a repeated header is cut at the same places and its pieces are exact repeats.
+_SEQUENCE_DIGITS = 14
+_SURELY_FITS = MAX_LINE - _SUFFIX - _SEQUENCE_DIGITS
+
+
+class Record(NamedTuple):
+    """One line. `process` is `<engine>.<rank>.<nonce>`; `piece` counts the lines of one request on one rank."""
+
+    process: str
+    sequence: int
+    kind: str
+    request: str
+    serial: int
+    piece: int
+    body: bytes
+
+    @property
+    def rank(self) -> int:
+        return int(self.process.split(".")[1])
+
+    def line(self) -> bytes:
+        return seal(_envelope(*self[:6]) + self.body)
+
+
+def checksum(text: bytes) -> bytes:
+    return (b"%08x" % zlib.crc32(text)).translate(_LETTERS)
+
+
+def seal(text: bytes) -> bytes:
+    return b"%s %s\n" % (text, checksum(text))
+
+
+def _envelope(process: str, sequence: int, kind: str, request: str, serial: int, piece: int) -> bytes:
+    return f"MARKERTRACE/{VERSION} {process} {sequence} {kind} {request} {serial} {piece} ".encode()
+
+
+def lines(process: str, sequence: int, kind: str, request: str, serial: int, piece: int, body: bytes) -> list[bytes]:
+    """A record as sealed lines. Each line takes the next sequence number and the next piece number."""
+    text = f"MARKERTRACE/{VERSION} {process} {sequence} {kind} {request} {serial} {piece} ".encode() + body
+    if len(text) <= _SURELY_FITS:
+        return [b"%s %s\n" % (text, (b"%08x" % zlib.crc32(text)).translate(_LETTERS))]  # inlined: the writer's hot path
+    done = []
+    while True:
+        envelope = _envelope(process, sequence, kind, request, serial, piece)
+        room = MAX_LINE - len(envelope) - _SUFFIX - (_SEQUENCE_DIGITS - len(str(sequence)))
+        if len(body) <= room:
+            done.append(seal(envelope + body))
+            return done
+        room -= len(CONTINUED)
+        done.append(seal(_envelope(process, sequence, kind + CONTINUED, request, serial, piece) + body[:room]))
+        body, sequence, piece = body[room:], sequence + 1, piece + 1
+
+
+def parse(line: bytes) -> Record | None:
+    """The record in a line that starts at the sentinel, or None if the line is damaged."""
+    text, _, check = line.rstrip().rpartition(b" ")
+    if not text.startswith(PREFIX) or check != checksum(text):
+        return None
+    try:
+        _, process, sequence, kind, request, serial, piece, body = text.split(b" ", 7)
+        return Record(process.decode(), int(sequence), kind.decode(), request.decode(), int(serial), int(piece), body)
+    except ValueError:
+        return None
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    packed = array("I", tokens)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
+
+
+def prompt_digest(packed: bytes) -> str:
+    return hashlib.sha256(packed).hexdigest()[:32]
+
+
+def occurrences(tokens: Sequence[int], marker: Sequence[int]) -> Iterator[int]:
+    """Every index at which `marker` starts, overlaps included."""
+    wanted, at = list(marker), -1
+    while True:
+        try:
+            at = tokens.index(wanted[0], at + 1)
+        except ValueError:
+            return
+        if list(tokens[at : at + len(wanted)]) == wanted:
+            yield at
+
+
+def sources_digest(sources: Mapping[str, str]) -> str:
+    """Binds a selftest receipt to the files that a header lists."""
+    listing = "".join(f"{sources[name]}  {name}\n" for name in sorted(sources))
+    return hashlib.sha256(listing.encode(errors="replace")).hexdigest()

@@ -1,0 +1,1 @@
+"""Switches traffic to a qualified candidate, and back."""

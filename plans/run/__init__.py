@@ -1,0 +1,1 @@
+"""Runs a plan, from its preparation to its sealed bundle."""

@@ -1,0 +1,1 @@
+"""Starts, inspects, swaps and restores the servers that a plan uses."""

@@ -1,0 +1,1 @@
+"""What people write: plans, their locks, and a site's files."""

@@ -1,0 +1,47 @@
+"""What is really running: versions, patches, and the hashes of the files that this process imported."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import markertrace
+from markertrace import source
+from markertrace.errors import Refused
+from markertrace.runtime_patches.patches.identify import identify
+
+
+def describe_build(site_packages: Path, vllm_version: str) -> dict[str, Any]:
+    """Raises Refused for a vLLM that cannot be traced exactly."""
+    build = identify(site_packages)
+    sources = {name: _imported_hash(site_packages, name) for name in build.files}
+    sources["markertrace"] = source.sha256_of(source.image_files())
+    return {
+        "markertrace": markertrace.__version__,
+        "vllm": vllm_version,
+        "torch": str(importlib.import_module("torch").__version__),
+        "triton": importlib.import_module("triton").__version__,
+        "releases": list(build.releases),
+        "unlisted": build.unlisted,
+        "overlay": build.overlay,
+        "base": build.base,
+        "patches": list(build.patches),
+        "sources": sources,
+    }
+
+
+def describe_installed_build() -> dict[str, Any]:
+    vllm = importlib.import_module("vllm")
+    return describe_build(Path(str(vllm.__file__)).parent.parent, vllm.__version__)
+
+
+def _imported_hash(site_packages: Path, name: str) -> str:
+    path = site_packages / name
+    module = sys.modules.get(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+    origin = vars(module).get("__file__") if module else None
+    if origin and not path.samefile(origin):
+        raise Refused(f"{name} was imported from {origin}, and not from the vLLM in {site_packages}. Keep one copy.")
+    return hashlib.sha256(path.read_bytes()).hexdigest()

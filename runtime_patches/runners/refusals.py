@@ -1,0 +1,62 @@
+"""Servers that cannot be traced exactly, each refused by name before weights load."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from markertrace.errors import Refused
+from markertrace.runtime_patches.tracer.header import markers_of
+
+_RUNNER = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
+_OBSERVED_RUNNER_METHODS = ("sample", "add_requests", "finish_requests")
+_SAMPLERS = ("vllm.v1.worker.gpu.sample.sampler.Sampler", "vllm.v1.watermarking.gpu_sampler.GPUWatermarkSampler")
+_REJECTION_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler.RejectionSampler"
+_OR_OFF = "or serve without MARKERTRACE=1"
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def check_runner(runner: Any) -> None:
+    kind = type(runner)
+    if "standalone" in kind.__module__:
+        raise Refused(f"{_name(kind)} uses the non-Triton CPU sampler, which has no kernel to observe. Install triton.")
+    if _RUNNER not in map(_name, kind.__mro__):
+        raise Refused(
+            f"vLLM chose the ANVIL model runner ({_name(kind)}), and only V2 can be traced. "
+            f"Set VLLM_USE_V2_MODEL_RUNNER=1, which also names any feature in the way, {_OR_OFF}."
+        )
+    for method in _OBSERVED_RUNNER_METHODS:
+        owner = next(cls for cls in kind.__mro__ if method in vars(cls))
+        if _name(owner) != _RUNNER:
+            raise Refused(f"{_name(owner)} replaces the runner's {method}. Use vLLM's own runner, {_OR_OFF}.")
+
+
+def check_config(config: Any) -> None:
+    model, speculative = config.model_config, config.speculative_config
+    if model.runner_type != "generate":
+        raise Refused(f"This is a {model.runner_type} model, so it samples no tokens. Unset MARKERTRACE for it.")
+    if model.is_diffusion:
+        raise Refused("Diffusion models bring their own sampler, which cannot be traced. Unset MARKERTRACE for it.")
+    if not all(vars(markers_of(config)).values()):
+        raise Refused(
+            "The server has no reasoning markers, so it has no thinking budget to trace. "
+            f"Add --reasoning-parser or --reasoning-config, {_OR_OFF}."
+        )
+    if speculative and speculative.rejection_sample_method == "synthetic":
+        raise Refused(
+            "Synthetic acceptance commits drafts whatever the budget stored. "
+            f'Set rejection_sample_method to "standard", {_OR_OFF}.'
+        )
+    if getattr(config.parallel_config, "enable_elastic_ep", False):
+        raise Refused(f"Elastic expert parallelism adds ranks that no gate has seen. Turn it off, {_OR_OFF}.")
+    if config.parallel_config.prefill_context_parallel_size > 1:
+        raise Refused(f"Prefill context parallelism cannot be traced. Set its size to 1, {_OR_OFF}.")
+
+
+def check_samplers(runner: Any) -> None:
+    """A model can swap these while it loads, so this one check has to wait until it has."""
+    for sampler, known in ((runner.sampler, _SAMPLERS), (runner.rejection_sampler, (_REJECTION_SAMPLER,))):
+        if sampler is not None and _name(type(sampler)) not in known:
+            raise Refused(f"The model samples with {_name(type(sampler))}, which cannot be traced. Unset MARKERTRACE.")

@@ -10,7 +10,7 @@ from markertrace import source as own_source
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.inputs import sources
 from markertrace.analyzers.inputs.bodies import Body, read_bodies
-from markertrace.analyzers.inputs.sources import PathLike, Source, Tap
+from markertrace.analyzers.inputs.sources import Inputs, OnChunk, Source
 from markertrace.analyzers.judging import Judge, Outcome
 from markertrace.analyzers.model import Reason
 from markertrace.analyzers.receipts import entries
@@ -40,10 +40,10 @@ def analyzer_sha256() -> str:
 
 def analyze(
     *,
-    logs: Sequence[PathLike],
-    responses: Sequence[PathLike] | None = None,
-    startup_logs: Sequence[PathLike] = (),
-    requests: Sequence[PathLike] = (),
+    logs: Inputs,
+    responses: Inputs | None = None,
+    startup_logs: Inputs = (),
+    requests: Inputs = (),
     rules: str | None = None,
     planned_rules: str | None = None,
     ranks: Sequence[int] | None = None,
@@ -57,9 +57,9 @@ def analyze(
     `progress` is called with the bytes read so far and their total.
     """
     chosen, planned = (rule_sets.resolve(name) if name else None for name in (rules, planned_rules))
-    listed = [sources.expand(paths) for paths in (logs, startup_logs, responses or (), requests)]
+    listed = [sources.expand(paths) for paths in (logs, startup_logs, () if responses is None else responses, requests)]
     worker_files, startup_files, response_files, request_files = listed
-    if sum(source.path == sources.STDIN for files in listed for source in files) > 1:
+    if sum(source.is_stdin for files in listed for source in files) > 1:
         raise MarkertraceError("Standard input can stand for only one file. Save the other first.")
     vocabulary = Vocabulary(tokenizer, family)
     size = sum(LARGE_BYTES if source.size is None else source.size for files in listed for source in files)
@@ -119,7 +119,7 @@ def analyze(
     return receipt
 
 
-def _ticker(progress: Callable[[int, int], object] | None, total: int) -> Tap:
+def _ticker(progress: Callable[[int, int], object] | None, total: int) -> OnChunk:
     done = 0
 
     def tick(chunk: bytes) -> None:
@@ -132,7 +132,7 @@ def _ticker(progress: Callable[[int, int], object] | None, total: int) -> Tap:
 
 
 def _read_logs(
-    worker: list[Source], startup: list[Source], large: bool, tick: Tap
+    worker: list[Source], startup: list[Source], large: bool, tick: OnChunk
 ) -> tuple[Logs, str | None, str | None]:
     found = Logs()
     startup_hash = read_in_turn(found, startup, tick)
@@ -173,7 +173,7 @@ def _blocking_reason(found: Logs) -> Reason | None:
     return Reason("no_trace", f"the logs hold no trace: {held}.{found.why_lost()} {_TURN_ON}")
 
 
-def _bodies(files: list[Source], hashes: list[str | None], tick: Tap) -> Iterator[Body]:
+def _bodies(files: list[Source], hashes: list[str | None], tick: OnChunk) -> Iterator[Body]:
     for source in files:
         digest, whole = hashlib.sha256(), True
         for body in read_bodies(source, lambda chunk: (digest.update(chunk), tick(chunk))):  # type: ignore[func-returns-value]  # noqa: B023

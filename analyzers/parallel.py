@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from markertrace.analyzers.inputs import sources
 from markertrace.analyzers.inputs.bodies import Body
-from markertrace.analyzers.inputs.sources import Source, Tap
+from markertrace.analyzers.inputs.sources import OnChunk, Source
 from markertrace.analyzers.inputs.spool import Spool
 from markertrace.analyzers.judging import Judge, Outcome
 from markertrace.analyzers.traces.index import Logs, read_in_turn
@@ -62,7 +62,7 @@ def _pool(workers: int, job: Callable[..., T]) -> Iterator[Callable[..., Future[
         pool.shutdown(cancel_futures=True)
 
 
-def read_large_logs(found: Logs, listed: list[Source], tick: Tap) -> str | None:
+def read_large_logs(found: Logs, listed: list[Source], tick: OnChunk) -> str | None:
     """Adds the logs to `found`, and returns their hash."""
     workers = min(_workers(), len(listed)) if all(source.size is not None for source in listed) else 1
     shares = _shares(listed, workers)

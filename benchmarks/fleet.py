@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from markertrace.format.header import Markers
 from markertrace.runtime_patches.tracer import layout
-from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.runtime_patches.tracer.layout import Shape
 
 VOCABULARY, ROWS = 154856, 4
 OPEN, CLOSE, STOP = 154841, 154842, 154827

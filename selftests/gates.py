@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from markertrace.errors import MarkertraceError
-from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.selftests import interpreter, marker_gate, sampling_gate
 from markertrace.selftests.results import FAILED, PASSED, WAIVED, Case, Gate, Receipt
 from markertrace.selftests.witness import Witness

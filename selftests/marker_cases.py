@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from markertrace.runtime_patches.tracer.layout import Markers
+from markertrace.format.header import Markers
 
 #: Two open tokens, and a forced end that is a phrase followed by a two-token close.
 LONG_MARKERS = Markers(start=(5, 6), forced_end=(40, 41, 13), natural_end=(41, 13))

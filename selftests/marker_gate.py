@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.selftests import marker_cases
 from markertrace.selftests.marker_cases import Scenario, Turn
 from markertrace.selftests.results import Case, Gate
@@ -49,7 +50,7 @@ def run(gate: Gate, device: Any, markers: Markers, served: Shape, witness: Witne
 
 def _shrunk(markers: Markers, shape: Shape) -> tuple[Markers, Shape]:
     """Markers of the same lengths and pattern, in a small vocabulary."""
-    sequences = dataclasses.astuple(markers)
+    sequences = tuple(markers)
     ids = sorted({token for sequence in sequences for token in sequence})
     small = Markers(*(tuple(_SMALL_VOCABULARY + ids.index(token) for token in sequence) for sequence in sequences))
     vocabulary = _SMALL_VOCABULARY + 16 * (len(ids) // 16 + 1) + shape.vocabulary % 16

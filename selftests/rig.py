@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.tracer import Tracer
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from markertrace.analyzers.analysis import analyze
+from markertrace.format.header import Markers
 from markertrace.format.records import sources_digest
-from markertrace.runtime_patches.tracer.layout import Markers
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.sinks import Folder
 from markertrace.runtime_patches.tracer.tracer import Tracer
@@ -32,7 +31,7 @@ def rig_log(folder: Path, markers: Markers, device_type: str, max_bytes: int | N
         "ranks": 1,
         "topology": {"sharded": False},
         "device": {"type": device_type},
-        "markers": dataclasses.asdict(markers),
+        "markers": markers.to_json(),
         "selftest": summary,
         **{name: [] for name in ("patches", "releases", "shaping")},
         **{name: {} for name in ("sources", "roles")},

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from markertrace.analyzers.inputs import sniff, sources
-from markertrace.analyzers.inputs.sources import Source, Tap
+from markertrace.analyzers.inputs.sources import OnChunk, Source
 from markertrace.analyzers.model import Reason, Unreadable
 
 _SSE_NOISE = (b":", b"event:", b"id:", b"retry:")
@@ -25,11 +25,11 @@ class Body(NamedTuple):
     problem: Reason | None = None
 
 
-def read_bodies(source: Source, tap: Tap = len) -> Iterator[Body]:
+def read_bodies(source: Source, on_chunk: OnChunk = len) -> Iterator[Body]:
     """Yields at least one, if only to say what the file holds instead."""
     damage: list[str] = []
     try:
-        blocks = sources.blocks(source, tap, damage.append)
+        blocks = sources.blocks(source, on_chunk, damage.append)
         head = next(blocks, b"")
         lines = chain.from_iterable(map(_split, chain([head], blocks)))
         found = False

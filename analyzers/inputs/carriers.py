@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from markertrace.analyzers.inputs import sources
-from markertrace.analyzers.inputs.sources import PathLike, Source, Tap
+from markertrace.analyzers.inputs.sources import OnChunk, Source
 from markertrace.format import records
 from markertrace.format.anvil import ANVIL_SENTINEL
 
@@ -46,9 +46,9 @@ class Carrier:
         self.head = b""
         self.line_count = 0
 
-    def batches(self, tap: Tap = len) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+    def batches(self, on_chunk: OnChunk = len) -> Iterator[tuple[Sequence[int], list[bytes]]]:
         """Line numbers, and the trace lines found there, each from its sentinel on."""
-        for block in sources.blocks(self._source, tap, self.losses.setdefault):
+        for block in sources.blocks(self._source, on_chunk, self.losses.setdefault):
             self.head = self.head or block[: 1 << 16]
             first = self.line_count + 1
             if lines := _bare_records(block):
@@ -197,10 +197,3 @@ def _json(text: bytes) -> Any:
 
 def _utf8(text: str) -> bytes:
     return text.encode(errors="replace")
-
-
-def trace_lines(path: PathLike) -> Iterator[bytes]:
-    """Each trace line of either format under `path`, without its newline. Raises Unreadable past a limit."""
-    for source in sources.expand([path]):
-        for _, lines in Carrier(source).batches():
-            yield from lines

@@ -11,7 +11,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from markertrace.analyzers.model import Unreadable
 from markertrace.errors import MarkertraceError
@@ -25,28 +25,55 @@ MAX_RATIO, RATIO_ALLOWANCE = 500, 64 << 20
 STDIN = "-"
 
 PathLike = str | os.PathLike[str]
-Tap = Callable[[bytes], object]
+#: Sees each chunk of a file as it is read, to hash it or to show progress.
+OnChunk = Callable[[bytes], object]
+
+
+class InMemory(NamedTuple):
+    """Stands in for a file. Messages call it by `name`."""
+
+    name: str
+    content: bytes
+
+
+Input = PathLike | InMemory
+Inputs = Input | Iterable[Input]
 
 
 class Source(NamedTuple):
+    """One file to be read."""
+
     path: str
     size: int | None  # fixed when it is listed, so that a growing log is hashed and read to the same point
     in_folder: bool = False
+    content: bytes | None = None
+
+    @property
+    def is_stdin(self) -> bool:
+        return self.path == STDIN and self.content is None
 
     @property
     def name(self) -> str:
-        return "standard input" if self.path == STDIN else os.path.basename(self.path)
+        return "standard input" if self.is_stdin else os.path.basename(self.path)
 
 
-def expand(paths: Iterable[PathLike]) -> list[Source]:
-    """A folder stands for the files under it, in natural order, less the hidden ones."""
-    found = []
-    for path in [os.fspath(path) for path in paths]:
-        try:
-            found += [Source(path, None)] if path == STDIN else _listing(path)
-        except OSError as error:
-            raise MarkertraceError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
-    return found
+def expand(inputs: Inputs) -> list[Source]:
+    """One input or several. A folder stands for the files under it, in natural order, less the hidden ones."""
+    if isinstance(inputs, (str, bytes, os.PathLike, InMemory)):
+        inputs = [inputs]
+    return [source for each in inputs for source in _sources_of(each)]
+
+
+def _sources_of(given: Input) -> list[Source]:
+    if isinstance(given, InMemory):
+        return [Source(given.name, len(given.content), content=given.content)]
+    path = os.fsdecode(given)
+    if path == STDIN:
+        return [Source(path, None)]
+    try:
+        return _listing(path)
+    except OSError as error:
+        raise MarkertraceError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
 
 
 def _listing(path: str, in_folder: bool = False) -> list[Source]:
@@ -64,13 +91,13 @@ def _natural(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(24), name), name
 
 
-def stored_bytes(source: Source, tap: Tap = len) -> Iterator[bytes]:
+def stored_bytes(source: Source, on_chunk: OnChunk = len) -> Iterator[bytes]:
     left = sys.maxsize if source.size is None else source.size
     try:
-        with open(0 if source.path == STDIN else source.path, "rb", closefd=source.path != STDIN) as file:
+        with _open(source) as file:
             while left and (chunk := file.read(min(BLOCK, left))):
                 left -= len(chunk)
-                tap(chunk)
+                on_chunk(chunk)
                 yield chunk
     except OSError as error:
         if source.in_folder and isinstance(error, FileNotFoundError):
@@ -78,9 +105,17 @@ def stored_bytes(source: Source, tap: Tap = len) -> Iterator[bytes]:
         raise MarkertraceError(f"Cannot read {source.path}: {error.strerror}. Check the path.") from None
 
 
-def blocks(source: Source, tap: Tap, damaged: Callable[[str], object]) -> Iterator[bytes]:
-    """Every block ends with a newline. `tap` sees each stored byte; `damaged` hears of a gzip file that breaks off."""
-    head, chunks = _peek(stored_bytes(source, tap))
+def _open(source: Source) -> BinaryIO:
+    if source.content is not None:
+        return io.BytesIO(source.content)
+    if source.is_stdin:
+        return open(0, "rb", closefd=False)
+    return open(source.path, "rb")
+
+
+def blocks(source: Source, on_chunk: OnChunk, damaged: Callable[[str], object]) -> Iterator[bytes]:
+    """Every block ends with a newline. `on_chunk` sees each stored byte; `damaged` hears of a gzip file that breaks off."""
+    head, chunks = _peek(stored_bytes(source, on_chunk))
     if head.startswith(b"\x1f\x8b"):
         head, chunks = _peek(_unzipped(chunks, source.name, damaged))
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -9,7 +9,7 @@ from zlib import crc32
 
 from markertrace.analyzers.inputs import sniff, sources
 from markertrace.analyzers.inputs.carriers import Carrier
-from markertrace.analyzers.inputs.sources import Source, Tap
+from markertrace.analyzers.inputs.sources import OnChunk, Source
 from markertrace.analyzers.model import Reason, Unreadable
 from markertrace.format import records
 
@@ -43,10 +43,10 @@ class Logs:
         self.damaged, self.first_damaged = 0, ""
         self.newer_format = ""
 
-    def read(self, source: Source, tap: Tap = len) -> None:
+    def read(self, source: Source, on_chunk: OnChunk = len) -> None:
         carrier, traced = Carrier(source), False
         try:
-            for numbers, lines in carrier.batches(tap):
+            for numbers, lines in carrier.batches(on_chunk):
                 traced = traced or bool(lines)
                 self._file(source.name, numbers, lines)
                 if self._held_lines > HELD_LINES and self._spool is not None:
@@ -125,7 +125,7 @@ class Logs:
         return "".join(f" {sign}" for sign in signs)
 
 
-def read_in_turn(logs: Logs, listed: Sequence[Source], progress: Tap = len) -> str | None:
+def read_in_turn(logs: Logs, listed: Sequence[Source], progress: OnChunk = len) -> str | None:
     """Returns the hash of the files, or None if one was refused before its end."""
     digest, limits = hashlib.sha256(), len(logs.limits)
     for source in listed:
@@ -133,7 +133,7 @@ def read_in_turn(logs: Logs, listed: Sequence[Source], progress: Tap = len) -> s
     return digest.hexdigest() if len(logs.limits) == limits else None
 
 
-def read_paths(paths: Sequence[sources.PathLike]) -> Logs:
+def read_paths(paths: sources.Inputs) -> Logs:
     logs = Logs()
     read_in_turn(logs, sources.expand(paths))
     logs.settle()

@@ -11,8 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from markertrace.analyzers.inputs.carriers import trace_lines
-from markertrace.analyzers.logs import server_starts
+from markertrace.analyzers.logs import server_starts, trace_lines
 from markertrace.analyzers.model import ServerStart, Unreadable
 from markertrace.bundles.manifest import read_index
 from markertrace.errors import MarkertraceError

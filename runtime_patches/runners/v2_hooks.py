@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.refusals import check_samplers
-from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.tracer import Tracer
 

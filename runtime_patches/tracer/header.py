@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
+from markertrace.format.header import Markers
 from markertrace.format.roles import roles_in
-from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.runtime_patches.tracer.layout import Shape
 
 
 def markers_of(config: Any) -> Markers:
@@ -35,7 +35,7 @@ def describe_server(config: Any, markers: Markers, shape: Shape) -> dict[str, An
             "drafts": shape.rows - 1,
             "sharded": bool(parallel.enable_batch_sharded_sampling),
         },
-        "markers": dataclasses.asdict(markers),
+        "markers": markers.to_json(),
         "shaping": _shaping(config),
         "roles": _roles(model),
     }

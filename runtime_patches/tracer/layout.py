@@ -21,13 +21,6 @@ NOT_ARRIVED = 0x7FA5A5A5
 
 
 @dataclass(frozen=True)
-class Markers:
-    start: tuple[int, ...]
-    forced_end: tuple[int, ...]
-    natural_end: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Shape:
     """The server's sizes, which fix the tracer's buffers and the way its kernels are compiled."""
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from markertrace.format.header import Markers
 from markertrace.runtime_patches.tracer import kernels
-from markertrace.runtime_patches.tracer.layout import FIELDS, Markers, Shape
+from markertrace.runtime_patches.tracer.layout import FIELDS, Shape
 
 _STEPS_BEFORE_WRAP = 1 << 30
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from markertrace.format import records
-from markertrace.runtime_patches.tracer.layout import Markers
+from markertrace.format.header import Markers
 
 FOR_EVER = 1 << 62
 _TOKEN_BYTES = 4

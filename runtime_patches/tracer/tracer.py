@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from markertrace.runtime_patches.tracer.layout import BYPASSED, SKIPPED, Markers, Shape
+from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.layout import BYPASSED, SKIPPED, Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.observer import Observer
 from markertrace.runtime_patches.tracer.requests import FOR_EVER, Departure, Request, Stay

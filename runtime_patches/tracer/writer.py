@@ -8,9 +8,9 @@ import threading
 import time
 from collections import deque
 
+from markertrace.format.header import Markers
 from markertrace.format.names import request_name
 from markertrace.runtime_patches.tracer.collate import Collated
-from markertrace.runtime_patches.tracer.layout import Markers
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.requests import Departure, Request, Stay, describe
 from markertrace.runtime_patches.tracer.ring import Ring

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.inputs.carriers import trace_lines
+from markertrace.analyzers.logs import trace_lines
 from markertrace.format import records
 from markertrace.format.anvil import ANVIL_SENTINEL
 from tests.conftest import ROOT

@@ -4,7 +4,7 @@ import os
 import time
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.inputs.carriers import trace_lines
+from markertrace.analyzers.logs import trace_lines
 from markertrace.format.records import parse
 from tests.conftest import ROOT
 from tests.ray_cluster import run_with_ray

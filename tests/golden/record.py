@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.inputs.carriers import trace_lines
+from markertrace.analyzers.logs import trace_lines
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
 from tests.server.client import WITNESS, Client, ask_while_preempting, assert_vllm_agrees

@@ -9,7 +9,8 @@ import triton
 from triton.runtime.jit import JITFunction
 
 from benchmarks.absent_gpu import Driver
-from markertrace.runtime_patches.tracer.layout import SKIPPED, Markers, Shape
+from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.layout import SKIPPED, Shape
 from markertrace.runtime_patches.tracer.observer import Observer
 
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from markertrace.errors import MarkertraceError
-from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.observer import Observer
 from markertrace.selftests import gates, marker_cases, marker_gate

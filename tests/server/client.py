@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.inputs.carriers import trace_lines
+from markertrace.analyzers.logs import trace_lines
 from markertrace.format import records
 
 OPEN, CLOSE, END = 258, 259, 257

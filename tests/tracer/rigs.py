@@ -5,7 +5,8 @@ import json
 import torch
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.runtime_patches.tracer.layout import Markers, Shape
+from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.tracer import Tracer
 from markertrace.selftests.rig import Rig
 from markertrace.selftests.round_trip import rig_log

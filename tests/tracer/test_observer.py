@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from markertrace.runtime_patches.tracer.layout import Markers
+from markertrace.format.header import Markers
 from markertrace.runtime_patches.tracer.observer import scratch_stride
 from tests.tracer.rigs import CLOSE, OPEN, R, Traced
 

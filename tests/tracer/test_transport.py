@@ -7,8 +7,7 @@ import threading
 import pytest
 import torch
 
-from markertrace.analyzers.inputs.carriers import trace_lines
-from markertrace.analyzers.logs import server_starts
+from markertrace.analyzers.logs import server_starts, trace_lines
 from markertrace.format import records
 from markertrace.format.names import request_name
 from markertrace.runtime_patches.tracer import ring, writer

@@ -114,7 +114,7 @@ def _open(source: Source) -> BinaryIO:
 
 
 def blocks(source: Source, on_chunk: OnChunk, damaged: Callable[[str], object]) -> Iterator[bytes]:
-    """Every block ends with a newline. `on_chunk` sees each stored byte; `damaged` hears of a gzip file that breaks off."""
+    """Every block ends with a newline. `damaged` hears of a gzip file that breaks off."""
     head, chunks = _peek(stored_bytes(source, on_chunk))
     if head.startswith(b"\x1f\x8b"):
         head, chunks = _peek(_unzipped(chunks, source.name, damaged))

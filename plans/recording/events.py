@@ -12,23 +12,25 @@ from markertrace.plans.qualification.results import Qualification
 Status = Literal["passed", "failed", "unverified", "waived"]
 
 
-class _Event(msgspec.Struct, tag_field="event", tag=str.lower, kw_only=True):
+class _Event(msgspec.Struct, tag_field="event", kw_only=True):
+    """Each kind states its own tag. Stored journals have that tag, so it never changes."""
+
     at: str = ""
 
 
-class Begun(_Event):
+class Begun(_Event, tag="begun"):
     mode: Literal["attach", "swap", "cpu"]
     labels: list[str]
     schema: str = "markertrace-journal/1"
 
 
-class Phase(_Event):
+class Phase(_Event, tag="phase"):
     """Written before the phase begins."""
 
     name: Literal["before", "stop-incumbent", "start-candidate", "inspect", "send", "inspect-again", "restore", "seal"]
 
 
-class Started(_Event):
+class Started(_Event, tag="started"):
     """A process of ours. `ticks` tells it from a later one with the same id."""
 
     what: str
@@ -36,7 +38,7 @@ class Started(_Event):
     ticks: str | None
 
 
-class Ran(_Event):
+class Ran(_Event, tag="ran"):
     """One of the site's commands ended."""
 
     what: str
@@ -44,7 +46,7 @@ class Ran(_Event):
     command_output: str
 
 
-class Check(_Event):
+class Check(_Event, tag="check"):
     """One that failed fails the run."""
 
     name: str
@@ -52,7 +54,7 @@ class Check(_Event):
     detail: str
 
 
-class Seen(_Event):
+class Seen(_Event, tag="seen"):
     """The candidate, as far as it could be inspected. None is not known."""
 
     model: str | None = None
@@ -71,7 +73,7 @@ class Seen(_Event):
         return self.detail == "steps" or self.format == ANVIL
 
 
-class Marked(_Event):
+class Marked(_Event, tag="marked"):
     """On marker-trace/v1: how many request_start lines the log had before this request, and their hash."""
 
     number: int
@@ -79,7 +81,7 @@ class Marked(_Event):
     sha256: str
 
 
-class Sending(_Event):
+class Sending(_Event, tag="sending"):
     """On disk before the first byte goes out. It counts against the limit whatever happens next."""
 
     number: int
@@ -89,7 +91,7 @@ class Sending(_Event):
     traced: bool
 
 
-class Replied(_Event):
+class Replied(_Event, tag="replied"):
     number: int
     http_status: int | None
     elapsed_s: float
@@ -99,41 +101,41 @@ class Replied(_Event):
     choices: int
 
 
-class Untraced(_Event):
+class Untraced(_Event, tag="untraced"):
     """Why the excerpt lacks all or part of an answered request's trace."""
 
     number: int
     why: str
 
 
-class Judged(_Event):
+class Judged(_Event, tag="judged"):
     name: str
     right_answer: bool | None
 
 
-class Examined(_Event):
+class Examined(_Event, tag="examined"):
     """What a plan's suites found, as far as they got."""
 
     qualification: Qualification
 
 
-class Skipped(_Event):
+class Skipped(_Event, tag="skipped"):
     name: str
     why: str
 
 
-class Noted(_Event):
+class Noted(_Event, tag="noted"):
     text: str
 
 
-class Stopped(_Event):
+class Stopped(_Event, tag="stopped"):
     """Why the run ended early."""
 
     code: str
     message: str
 
 
-class Vacated(_Event):
+class Vacated(_Event, tag="vacated"):
     """What was seen after candidate.stop. With no problem, the candidate is gone."""
 
     problem: str | None
@@ -148,7 +150,7 @@ class Smoke(msgspec.Struct):
     http_status: int | None = None
 
 
-class Incumbent(_Event):
+class Incumbent(_Event, tag="incumbent"):
     when: Literal["before", "after"]
     ready: bool
     #: From the server itself: its models and its version.

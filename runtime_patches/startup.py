@@ -8,9 +8,10 @@ import sys
 from typing import Any
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.format.header import Build
 from markertrace.runtime_patches.patches.provenance import describe_installed_build
 from markertrace.runtime_patches.runners import refusals, v2_hooks
-from markertrace.runtime_patches.tracer.header import describe_server, markers_of, shape_of
+from markertrace.runtime_patches.tracer.header import header_of, markers_of, shape_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.settings import Settings
 
@@ -41,32 +42,31 @@ def _start(worker: Any) -> None:
     _wait_for_ranks("Its own message says why.")
 
 
-def _start_sampling_rank(worker: Any, settings: Settings, build: dict[str, Any]) -> None:
+def _start_sampling_rank(worker: Any, settings: Settings, build: Build) -> None:
     from vllm.distributed import get_tp_group
 
     # The gates come in here, and not at the top, because they are built on the tracer.
-    from markertrace.selftests.gates import Options, Receipt, run
+    from markertrace.selftests.gates import GateOptions, SelftestReceipt, run
 
     group, runner = get_tp_group(), worker.model_runner
     process = process_identity(group.broadcast_object(os.urandom(4).hex()), group.rank_in_group)
     log = TraceLog(process, settings.open_sink(process))
     markers, shape = markers_of(worker.vllm_config), shape_of(runner)
 
-    def timed_out(receipt: Receipt) -> None:
-        log.announce(receipt.document(), None)
+    def timed_out(receipt: SelftestReceipt) -> None:
+        log.announce(receipt.to_json(), None)
         _say(receipt.failure)
         sys.stdout.flush()
         os._exit(1)  # the worker's own thread is the one that hangs
 
-    options = Options(markers, shape, waive_sampling=settings.waive_sampling_gate)
+    options = GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate)
     receipt = run(runner.device, build, options, timed_out)
     if receipt.failure:
-        log.announce(receipt.document(), None)
+        log.announce(receipt.to_json(), None)
         raise Refused(receipt.failure)
 
-    header = build | describe_server(worker.vllm_config, markers, shape)
-    header |= {"device": receipt.device, "detail": settings.detail, "selftest": receipt.summary()}
-    if not log.announce(receipt.document(), header):
+    header = header_of(worker, build, receipt.device, receipt.summary(), settings.detail)
+    if not log.announce(receipt.to_json(), header.to_json()):
         _say(f"rank {group.rank_in_group}: the trace cannot be written. Requests will be unknown until there is room.")
     _say(f"rank {group.rank_in_group}: {receipt.headline}. Tracing to {settings.folder or 'standard output'}.")
     v2_hooks.install(worker, markers, shape, log, settings.detail == "steps")

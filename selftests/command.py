@@ -16,9 +16,10 @@ from typing import Any, TextIO
 
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new, write_new
+from markertrace.format.header import FAILED, PASSED, Build
 from markertrace.selftests import interpreter
 from markertrace.selftests.junit import junit_xml
-from markertrace.selftests.results import FAILED, PASSED, Receipt
+from markertrace.selftests.results import NOT_RUN, SelftestReceipt
 from markertrace.text import printable
 
 SCHEMA = "markertrace-selftest-run/1"
@@ -41,7 +42,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
 class _Run:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._stdout = options, sys.stdout
-        self._receipts: list[Receipt] = []
+        self._receipts: list[SelftestReceipt] = []
         self._untested: list[str] = []
 
     def run(self) -> int:
@@ -60,7 +61,7 @@ class _Run:
 
         from markertrace.selftests import gates
 
-        chosen = gates.Options(waive_sampling=bool(options.waive), require_cupy=options.require_cupy)
+        chosen = gates.GateOptions(waive_sampling=bool(options.waive), require_cupy=options.require_cupy)
         self._untested, unusable = [str(device) for device in devices], []
         for device in devices:
             try:
@@ -75,7 +76,7 @@ class _Run:
         if unusable:
             raise MarkertraceError("\n".join(unusable))
 
-    def _timed_out(self, receipt: Receipt) -> None:
+    def _timed_out(self, receipt: SelftestReceipt) -> None:
         self._receipts.append(receipt)
         try:
             self._finish()
@@ -87,12 +88,12 @@ class _Run:
         source = self._options.vllm_source
         document = {
             "schema": SCHEMA,
-            "status": PASSED if passed else "not_run" if error else FAILED,
+            "status": PASSED if passed else NOT_RUN if error else FAILED,
             "device": self._options.device,
             "vllm_from": "unpacked wheel, with stand-ins for all but its sampler" if source else "installed package",
             "error": error and str(error),
             "not_tested": self._untested,
-            "devices": [receipt.document() for receipt in self._receipts],
+            "devices": [receipt.to_json() for receipt in self._receipts],
         }
         text = json.dumps(document, indent=2) + "\n"
         for path, content in ((self._options.junit, junit_xml(document)), (self._options.output, text.encode())):
@@ -124,8 +125,8 @@ def _stdout_to_stderr() -> Iterator[TextIO]:
             os.dup2(real.fileno(), 1)
 
 
-def _summary(receipt: Receipt) -> str:
-    lines = [f"{receipt.status}: {receipt.headline}; vLLM {receipt.build['vllm']}"]
+def _summary(receipt: SelftestReceipt) -> str:
+    lines = [f"{receipt.status}: {receipt.headline}; vLLM {receipt.build.vllm}"]
     for gate in (receipt.marker, receipt.sampling):
         if gate.cases:
             passed = sum(not case.problem for case in gate.cases)
@@ -167,7 +168,7 @@ def _imported(name: str) -> Any:
         ) from None
 
 
-def _load_vllm(source: Path | None, kind: str) -> dict[str, Any]:
+def _load_vllm(source: Path | None, kind: str) -> Build:
     from markertrace.runtime_patches.patches.provenance import describe_build, describe_installed_build
 
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from markertrace.errors import MarkertraceError
-from markertrace.format.header import Markers
+from markertrace.format.header import FAILED, PASSED, WAIVED, Build, Device, Markers
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.selftests import interpreter, marker_gate, sampling_gate
-from markertrace.selftests.results import FAILED, PASSED, WAIVED, Case, Gate, Receipt
+from markertrace.selftests.results import CaseResult, GateResult, SelftestReceipt
 from markertrace.selftests.witness import Witness
 
-__all__ = ["Options", "Receipt", "run"]
+__all__ = ["GateOptions", "SelftestReceipt", "run"]
 
 MARKER_LIMITS = (120.0, 64 << 20)
 SAMPLING_LIMITS = (180.0, 1 << 30)
@@ -27,7 +27,7 @@ _CHECK_THE_DEVICE = "Check that the device is idle and healthy, and that its dri
 
 
 @dataclass(frozen=True)
-class Options:
+class GateOptions:
     """The defaults are those of the one real GPU trace: a large vocabulary, and three drafts."""
 
     markers: Markers = Markers((154841,), (154842,), (154842,))  # noqa: RUF009
@@ -36,7 +36,9 @@ class Options:
     require_cupy: bool = False
 
 
-def run(device: Any, build: dict[str, Any], options: Options, timed_out: Callable[[Receipt], None]) -> Receipt:
+def run(
+    device: Any, build: Build, options: GateOptions, timed_out: Callable[[SelftestReceipt], None]
+) -> SelftestReceipt:
     """A hung kernel cannot be interrupted, so `timed_out` is called on another thread and must end the process."""
     on_cuda = device.type == "cuda" and not interpreter.is_active()
     if not on_cuda:
@@ -47,13 +49,13 @@ def run(device: Any, build: dict[str, Any], options: Options, timed_out: Callabl
             )
         interpreter.prepare()
         interpreter.route_top_p_as_on_cuda()
-    gates = Gate("marker", *MARKER_LIMITS), Gate("sampling", *SAMPLING_LIMITS)
-    receipt = Receipt(_describe(device), build, *gates)
+    gates = GateResult("marker", *MARKER_LIMITS), GateResult("sampling", *SAMPLING_LIMITS)
+    receipt = SelftestReceipt(_describe(device), build, *gates)
 
     def give_up() -> None:
         timed_out(receipt)
 
-    def marker_cases() -> Iterator[Case]:
+    def marker_cases() -> Iterator[CaseResult]:
         witness = Witness(device)  # it compiles and loads a kernel, so it too is under the time limit
         receipt.witness = witness.facts
         if options.require_cupy and not witness.present:
@@ -71,19 +73,19 @@ def run(device: Any, build: dict[str, Any], options: Options, timed_out: Callabl
     return receipt
 
 
-def _describe(device: Any) -> dict[str, Any]:
+def _describe(device: Any) -> Device:
     if device.type != "cuda":
         return {"type": "cpu", "name": "Triton's interpreter", "uuid": None}
     properties = torch.cuda.get_device_properties(device)
     capability = f"{properties.major}.{properties.minor}"
-    identity = {"index": device.index, "name": properties.name, "uuid": f"GPU-{properties.uuid}"}
-    return {"type": "cuda", **identity, "capability": capability}
+    uuid = f"GPU-{properties.uuid}"
+    return Device(type="cuda", index=device.index, name=properties.name, uuid=uuid, capability=capability)
 
 
-def _run_gate(gate: Gate, cases: Iterable[Case], device: Any, give_up: Callable[[], None]) -> None:
+def _run_gate(gate: GateResult, cases: Iterable[CaseResult], device: Any, give_up: Callable[[], None]) -> None:
     def expire() -> None:
         gate.status, gate.seconds = FAILED, gate.limit_s
-        gate.cases.insert(0, Case(gate.running, f"it did not finish in {gate.limit_s:g} s", _CHECK_THE_DEVICE))
+        gate.cases.insert(0, CaseResult(gate.running, f"it did not finish in {gate.limit_s:g} s", _CHECK_THE_DEVICE))
         give_up()
 
     watchdog = threading.Timer(gate.limit_s, expire)
@@ -91,20 +93,22 @@ def _run_gate(gate: Gate, cases: Iterable[Case], device: Any, give_up: Callable[
     started = time.monotonic()
     watchdog.start()
     try:
-        meter = Meter(device)
+        meter = MemoryMeter(device)
         gate.cases += cases
         gate.peak_bytes = meter.peak()
         _give_back_memory(device)
         if gate.peak_bytes is not None and gate.peak_bytes > gate.limit_bytes:
             problem = f"its tensors peaked at {gate.peak_bytes >> 20} MiB, above the limit of {gate.limit_bytes >> 20}"
-            gate.cases.append(Case("memory", problem, "Run `markertrace patch check`: this sampler is not as listed."))
+            gate.cases.append(
+                CaseResult("memory", problem, "Run `markertrace patch check`: this sampler is not as listed.")
+            )
     except MarkertraceError:
         raise
     except Exception as error:
         if advice := _advice_for_the_machine(error):
             raise MarkertraceError(f"The {gate.name} gate cannot run here: {error!s:.300}. {advice}") from None
         fix = f"Run `markertrace patch check` on this vLLM. {_CHECK_THE_DEVICE}"
-        gate.cases.append(Case(gate.running, f"it raised {error!r:.400}", fix))
+        gate.cases.append(CaseResult(gate.running, f"it raised {error!r:.400}", fix))
     finally:
         watchdog.cancel()
         watchdog.join()
@@ -121,7 +125,7 @@ def _advice_for_the_machine(error: Exception) -> str:
     return "Check that TMPDIR and TRITON_CACHE_DIR can be written." if isinstance(error, OSError) else ""
 
 
-class Meter:
+class MemoryMeter:
     """Tensor memory above what the device held at the start."""
 
     def __init__(self, device: Any) -> None:

@@ -14,7 +14,7 @@ from markertrace.format.header import Markers
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.selftests import marker_cases
 from markertrace.selftests.marker_cases import Scenario, Turn
-from markertrace.selftests.results import Case, Gate
+from markertrace.selftests.results import CaseResult, GateResult
 from markertrace.selftests.rig import Rig
 from markertrace.selftests.round_trip import RoundTrip
 from markertrace.selftests.witness import Witness
@@ -31,7 +31,7 @@ _VLLM_FIX = (
 _TRACER_FIX = "The tracer is not exact here. Serve without MARKERTRACE=1, and report this receipt."
 
 
-def run(gate: Gate, device: Any, markers: Markers, served: Shape, witness: Witness) -> Iterator[Case]:
+def run(gate: GateResult, device: Any, markers: Markers, served: Shape, witness: Witness) -> Iterator[CaseResult]:
     # Triton compiles for whether 16 divides a stride, so these sizes warm the kernels that serving will launch.
     longest = 16 * (len(markers.start) + served.rows + 1) + served.max_model_len % 16
     shape = dataclasses.replace(served, slots=SLOTS, max_model_len=longest)
@@ -70,14 +70,14 @@ class _Seen:
 class _Trial:
     """The same scenarios on two rigs, one of them traced."""
 
-    def __init__(self, gate: Gate, device: Any, markers: Markers, shape: Shape, witness: Witness) -> None:
+    def __init__(self, gate: GateResult, device: Any, markers: Markers, shape: Shape, witness: Witness) -> None:
         self._gate, self._markers, self._shape, self._witness = gate, markers, shape, witness
         self._plain, self._traced = Rig(device, markers, shape), Rig(device, markers, shape)
         self._problems: dict[str, tuple[str, str]] = {}
         self._outputs: dict[str, list[int]] = {}
         self._noise = torch.Generator().manual_seed(0)
 
-    def run(self, scenarios: Sequence[Scenario]) -> Iterator[Case]:
+    def run(self, scenarios: Sequence[Scenario]) -> Iterator[CaseResult]:
         with tempfile.TemporaryDirectory(prefix="markertrace-gate-") as folder:
             with RoundTrip(Path(folder), self._traced, self._markers) as trip:
                 for batch in self._batches(scenarios):
@@ -85,7 +85,7 @@ class _Trial:
             self._gate.running = "reconciling the gate's own trace"
             for name, problem in trip.problems(scenarios, self._outputs):
                 self._problems.setdefault(name, (problem, _TRACER_FIX))
-        return (Case(scenario.name, *self._problems.get(scenario.name, ())) for scenario in scenarios)
+        return (CaseResult(scenario.name, *self._problems.get(scenario.name, ())) for scenario in scenarios)
 
     def _batches(self, scenarios: Sequence[Scenario]) -> Iterator[list[Scenario]]:
         """Like steps go together, so that both the plain and the rejection sampler run."""

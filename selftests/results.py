@@ -5,60 +5,69 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from markertrace.format.records import sources_digest
+from markertrace.format.header import FAILED, PASSED, WAIVED, Build, Device, SelftestSummary
 
 SCHEMA = "markertrace-selftest/1"
-PASSED, FAILED, WAIVED, NOT_RUN = "passed", "failed", "waived", "not_run"
+NOT_RUN = "not_run"
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseResult:
+    """One case of a gate. It passed if it has no problem."""
+
     name: str
     problem: str = ""
     fix: str = ""
     figures: dict[str, Any] = field(default_factory=dict)
 
+    def to_json(self) -> dict[str, Any]:
+        document: dict[str, Any] = {"name": self.name, "passed": not self.problem}
+        if self.problem:
+            document["problem"] = self.problem
+        return document | self.figures
+
 
 @dataclass
-class Gate:
+class GateResult:
+    """One gate, filled in as it runs, so that a gate which hangs can still be reported."""
+
     name: str
     limit_s: float
     limit_bytes: int
     status: str = NOT_RUN
-    cases: list[Case] = field(default_factory=list)
+    cases: list[CaseResult] = field(default_factory=list)
     seconds: float = 0.0
     peak_bytes: int | None = None  # measured on CUDA only
-    running: str = "set-up"
+    running: str = "set-up"  # the case that a hang or an exception is put down to
 
     @property
     def failure(self) -> str:
+        """The first failed case and its fix, or nothing."""
         failed = [case for case in self.cases if case.problem]
         if not failed:
             return ""
+        first = failed[0]
         others = f" ({len(failed) - 1} more cases failed)" if len(failed) > 1 else ""
-        return f'The {self.name} gate failed at "{failed[0].name}": {failed[0].problem}{others}. {failed[0].fix}'
+        return f'The {self.name} gate failed at "{first.name}": {first.problem}{others}. {first.fix}'
 
-    def document(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {
             "status": self.status,
             "seconds": round(self.seconds, 2),
             "peak_tensor_bytes": self.peak_bytes,
             "limits": {"seconds": self.limit_s, "tensor_bytes": self.limit_bytes},
-            "cases": [
-                {"name": case.name, "passed": not case.problem}
-                | ({"problem": case.problem} if case.problem else {})
-                | case.figures
-                for case in self.cases
-            ],
+            "cases": [case.to_json() for case in self.cases],
         }
 
 
 @dataclass
-class Receipt:
-    device: dict[str, Any]
-    build: dict[str, Any]
-    marker: Gate
-    sampling: Gate
+class SelftestReceipt:
+    """Both gates' results on one device, with the build that they tested."""
+
+    device: Device
+    build: Build
+    marker: GateResult
+    sampling: GateResult
     witness: dict[str, Any] = field(default_factory=lambda: {"present": False, "reason": "it did not start"})
 
     @property
@@ -67,34 +76,38 @@ class Receipt:
 
     @property
     def status(self) -> str:
-        return PASSED if self.marker.status == PASSED and self.sampling.status in (PASSED, WAIVED) else FAILED
+        passed = self.marker.status == PASSED and self.sampling.status in (PASSED, WAIVED)
+        return PASSED if passed else FAILED
 
     @property
     def headline(self) -> str:
-        on_cuda = self.device["type"] == "cuda"
-        place = "cuda:{index} ({name})".format(**self.device) if on_cuda else "the CPU interpreter, not CUDA"
-        unlisted = ", an unlisted build" if self.build.get("unlisted") else ""
         gates = f"marker gate {self.marker.status}, sampling gate {self.sampling.status}".replace("_", " ")
-        return f"{gates} on {place}{unlisted}"
+        unlisted = ", an unlisted build" if self.build.unlisted else ""
+        return f"{gates} on {_place(self.device)}{unlisted}"
 
-    def summary(self) -> dict[str, Any]:
-        """The part that a header repeats."""
-        return {
-            "status": self.status,
-            "device": self.device["type"],
-            "gates": {"marker": self.marker.status, "sampling": self.sampling.status},
-            "sources_sha256": sources_digest(self.build["sources"]),
-        }
+    def summary(self) -> SelftestSummary:
+        return SelftestSummary(
+            status=self.status,
+            device=self.device["type"],
+            gates={"marker": self.marker.status, "sampling": self.sampling.status},
+            sources_sha256=self.build.sources_sha256,
+        )
 
-    def document(self) -> dict[str, Any]:
-        # The status comes first, so that a failure shows even where the rest of a logged receipt is lost.
-        return self.summary() | {
+    def to_json(self) -> dict[str, Any]:
+        # The summary comes first, so that a failed receipt begins with FAILED_SELFTEST_PREFIX.
+        return self.summary().to_json() | {
             "schema": SCHEMA,
             "failure": self.failure or None,
             "summary": self.headline,
             "device": self.device,
             "cupy": self.witness,
-            "build": self.build,
-            "marker": self.marker.document(),
-            "sampling": self.sampling.document(),
+            "build": self.build.to_json(),
+            "marker": self.marker.to_json(),
+            "sampling": self.sampling.to_json(),
         }
+
+
+def _place(device: Device) -> str:
+    if device["type"] == "cpu":
+        return "the CPU interpreter, not CUDA"
+    return f"cuda:{device['index']} ({device['name']})"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.format.header import Markers
-from markertrace.format.records import sources_digest
+from markertrace.analyzers.logs import InMemory
+from markertrace.format.header import PASSED, WAIVED, Build, Device, Header, Markers, SelftestSummary, Topology
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.sinks import Folder
 from markertrace.runtime_patches.tracer.tracer import Tracer
@@ -23,27 +23,30 @@ def rig_log(folder: Path, markers: Markers, device_type: str, max_bytes: int | N
     """A rig has no server. Its header takes the gates as passed, so this log must never be shown as evidence."""
     process = process_identity("00000000", 0)
     log = TraceLog(process, Folder(folder, process, max_bytes))
-    gates = {"marker": "passed", "sampling": "waived"}
-    summary = {"status": "passed", "device": device_type, "gates": gates, "sources_sha256": sources_digest({})}
-    header: dict[str, Any] = {
-        "vllm": "rig",
-        "unlisted": False,
-        "ranks": 1,
-        "topology": {"sharded": False},
-        "device": {"type": device_type},
-        "markers": markers.to_json(),
-        "selftest": summary,
-        **{name: [] for name in ("patches", "releases", "shaping")},
-        **{name: {} for name in ("sources", "roles")},
-    }
-    log.announce(summary | {"device": header["device"]}, header)
+    build = Build(vllm="rig", releases=(), unlisted=False, patches=(), sources={})
+    device = Device(type=device_type)
+    gates = {"marker": PASSED, "sampling": WAIVED}
+    selftest = SelftestSummary(status=PASSED, device=device_type, gates=gates, sources_sha256=build.sources_sha256)
+    header = Header(
+        build=build,
+        ranks=1,
+        topology=Topology(sharded=False),
+        markers=markers,
+        shaping=(),
+        roles={},
+        device=device,
+        selftest=selftest,
+    )
+    log.announce(selftest.to_json() | {"device": device}, header.to_json())
     return log
 
 
 class RoundTrip:
+    """Traces a rig for the length of a `with` block. Ask for its `problems` afterwards."""
+
     def __init__(self, folder: Path, rig: Rig, markers: Markers) -> None:
-        self._folder = folder
-        log = rig_log(folder / "trace", markers, rig.device.type)
+        self._trace = folder / "trace"
+        log = rig_log(self._trace, markers, rig.device.type)
         self._tracer = rig.tracer = Tracer(rig.sampler, markers, rig.shape, log, every_step=True)
 
     def __enter__(self) -> RoundTrip:
@@ -55,18 +58,17 @@ class RoundTrip:
 
     def problems(self, scenarios: Sequence[Scenario], outputs: Mapping[str, list[int]]) -> Iterator[tuple[str, str]]:
         """`outputs` are the untraced rig's tokens, which stand in for the API's responses."""
-        responses = self._folder / "responses.jsonl"
-        with responses.open("w") as file:
-            for scenario in scenarios:
-                choice = {"index": 0, "token_ids": outputs[scenario.name], "finish_reason": "length"}
-                print(
-                    json.dumps({"id": scenario.name, "prompt_token_ids": scenario.prompt, "choices": [choice]}),
-                    file=file,
-                )
-        receipt = analyze(logs=[self._folder / "trace"], responses=[responses], rules="exact/1")
+        responses = [_response(scenario, outputs[scenario.name]) for scenario in scenarios]
+        receipt = analyze(logs=self._trace, responses=responses, rules="exact/1")
         for scenario, entry in zip(scenarios, receipt.entries(), strict=True):
             if problem := _problem(scenario, entry):
                 yield scenario.name, problem
+
+
+def _response(scenario: Scenario, tokens: list[int]) -> InMemory:
+    choice = {"index": 0, "token_ids": tokens, "finish_reason": "length"}
+    body = {"id": scenario.name, "prompt_token_ids": scenario.prompt, "choices": [choice]}
+    return InMemory(scenario.name, json.dumps(body).encode())
 
 
 def _problem(scenario: Scenario, entry: dict[str, Any]) -> str:
@@ -81,10 +83,10 @@ def _problem(scenario: Scenario, entry: dict[str, Any]) -> str:
     found = [(store["step"], store["row"], store["token"], store["kept"], store["top_token"]) for store in stores]
     if found != expected:
         return f"the tracer logged, as (step, row, token, kept, top token), {found} and not {expected}"
-    for store in stores:  # the wanted token holds all but a vanishing part of each row's mass
-        if (
-            not isinstance(store["probability"], float)
-            or abs(store["probability"] - (store["token"] == store["top_token"])) > 1e-3
-        ):
-            return f"the tracer logged a probability of {store['probability']} on row {store['row']}"
+    for store in stores:
+        probability = store["probability"]
+        # The top token holds all but a vanishing part of each row's mass.
+        right = 1.0 if store["token"] == store["top_token"] else 0.0
+        if not isinstance(probability, float) or abs(probability - right) > 1e-3:
+            return f"the tracer logged a probability of {probability} on row {store['row']}"
     return ""

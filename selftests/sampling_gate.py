@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from markertrace.selftests.results import Case, Gate
+from markertrace.format.header import Build
+from markertrace.selftests.results import CaseResult, GateResult
 
 POLICY = "upstream-count-v1"
 TOP_P = 0.95
@@ -27,11 +28,11 @@ _WAIVE = "To study the fault, waive this gate: MARKERTRACE_WAIVE=sampling, or --
 Shapes = Sequence[tuple[int, int, int]]
 
 
-def run(gate: Gate, device: Any, build: dict[str, Any], shapes: Shapes | None = None) -> Iterator[Case]:
+def run(gate: GateResult, device: Any, build: Build, shapes: Shapes | None = None) -> Iterator[CaseResult]:
     shapes = shapes or (CUDA_SHAPES if device.type == "cuda" else CPU_SHAPES)
     sampler = importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
     advice = "Serve a build whose top-p passes."
-    if "split-top-p" not in build["patches"]:
+    if "split-top-p" not in build.patches:
         advice = (
             "On vLLM 0.30 to 0.32 this is the split top-p fault: apply the split-top-p patch, or use 0.33 or later."
         )
@@ -43,7 +44,7 @@ def run(gate: Gate, device: Any, build: dict[str, Any], shapes: Shapes | None = 
             logits = _noise(rows, vocabulary, generator).to(device)
             logits[:, token] = value
             problem = forced_problem(logits.cpu().numpy(), _masked(sampler.apply_top_k_top_p, logits), token)
-            yield Case(gate.running, problem, f"{advice} {_WAIVE}")
+            yield CaseResult(gate.running, problem, f"{advice} {_WAIVE}")
     for seed in SEEDS:
         generator = np.random.default_rng(seed)
         for vocabulary, _, rows in shapes:
@@ -53,7 +54,7 @@ def run(gate: Gate, device: Any, build: dict[str, Any], shapes: Shapes | None = 
             difference, largest = count_figures(kept, native)
             problem = ordinary_problem(logits.cpu().numpy(), kept, native)
             figures = {"policy": POLICY, "rows": rows, "D": difference, "K": largest}
-            yield Case(gate.running, problem, f"Serve a build whose top-p passes. {_WAIVE}", figures)
+            yield CaseResult(gate.running, problem, f"Serve a build whose top-p passes. {_WAIVE}", figures)
 
 
 def _noise(rows: int, vocabulary: int, generator: np.random.Generator) -> Any:

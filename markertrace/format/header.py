@@ -48,8 +48,10 @@ class Topology(TypedDict, total=False):
 
 class Device(TypedDict, total=False):
     type: Required[str]
+    index: int
     name: str
     uuid: str | None
+    capability: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,34 +6,34 @@ import hashlib
 import importlib
 import sys
 from pathlib import Path
-from typing import Any
 
 import markertrace
 from markertrace import source
 from markertrace.errors import Refused
+from markertrace.format.header import Build
 from markertrace.runtime_patches.patches.identify import identify
 
 
-def describe_build(site_packages: Path, vllm_version: str) -> dict[str, Any]:
+def describe_build(site_packages: Path, vllm_version: str) -> Build:
     """Raises Refused for a vLLM that cannot be traced exactly."""
-    build = identify(site_packages)
-    sources = {name: _imported_hash(site_packages, name) for name in build.files}
+    identified = identify(site_packages)
+    sources = {name: _imported_hash(site_packages, name) for name in identified.files}
     sources["markertrace"] = source.sha256_of(source.image_files())
-    return {
-        "markertrace": markertrace.__version__,
-        "vllm": vllm_version,
-        "torch": str(importlib.import_module("torch").__version__),
-        "triton": importlib.import_module("triton").__version__,
-        "releases": list(build.releases),
-        "unlisted": build.unlisted,
-        "overlay": build.overlay,
-        "base": build.base,
-        "patches": list(build.patches),
-        "sources": sources,
-    }
+    return Build(
+        markertrace=markertrace.__version__,
+        vllm=vllm_version,
+        torch=str(importlib.import_module("torch").__version__),
+        triton=importlib.import_module("triton").__version__,
+        releases=identified.releases,
+        unlisted=identified.unlisted,
+        overlay=identified.overlay,
+        base=identified.base,
+        patches=identified.patches,
+        sources=sources,
+    )
 
 
-def describe_installed_build() -> dict[str, Any]:
+def describe_installed_build() -> Build:
     vllm = importlib.import_module("vllm")
     return describe_build(Path(str(vllm.__file__)).parent.parent, vllm.__version__)
 

@@ -1,10 +1,10 @@
-"""Describes a rank: all that the analyzer needs besides a request's own records."""
+"""Reads a rank's header from vLLM's worker and its configuration."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from markertrace.format.header import Markers
+from markertrace.format.header import Build, Device, Header, Markers, SelftestSummary, Topology
 from markertrace.format.roles import roles_in
 from markertrace.runtime_patches.tracer.layout import Shape
 
@@ -20,25 +20,30 @@ def shape_of(runner: Any) -> Shape:
     return Shape(states.max_num_reqs, states.num_speculative_steps + 1, states.vocab_size, states.max_model_len)
 
 
-def describe_server(config: Any, markers: Markers, shape: Shape) -> dict[str, Any]:
+def header_of(worker: Any, build: Build, device: Device, selftest: SelftestSummary, detail: str) -> Header:
+    config = worker.vllm_config
     parallel, model = config.parallel_config, config.model_config
-    return {
-        "model": model.served_model_name,
-        "revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
-        "ranks": parallel.tensor_parallel_size,
-        "topology": {
-            "tp": parallel.tensor_parallel_size,
-            "dcp": parallel.decode_context_parallel_size,
-            "pp": parallel.pipeline_parallel_size,
-            "dp": parallel.data_parallel_size,
-            "dp_rank": parallel.data_parallel_index,
-            "drafts": shape.rows - 1,
-            "sharded": bool(parallel.enable_batch_sharded_sampling),
-        },
-        "markers": markers.to_json(),
-        "shaping": _shaping(config),
-        "roles": _roles(model),
-    }
+    return Header(
+        build=build,
+        model=model.served_model_name,
+        revision=getattr(model.hf_config, "_commit_hash", None) or model.revision,
+        ranks=parallel.tensor_parallel_size,
+        topology=Topology(
+            tp=parallel.tensor_parallel_size,
+            dcp=parallel.decode_context_parallel_size,
+            pp=parallel.pipeline_parallel_size,
+            dp=parallel.data_parallel_size,
+            dp_rank=parallel.data_parallel_index,
+            drafts=shape_of(worker.model_runner).rows - 1,
+            sharded=bool(parallel.enable_batch_sharded_sampling),
+        ),
+        markers=markers_of(config),
+        shaping=_shaping(config),
+        roles=_roles(model),
+        device=device,
+        detail=detail,
+        selftest=selftest,
+    )
 
 
 def _shaping(config: Any) -> list[str]:

@@ -9,6 +9,7 @@ import pytest
 
 from markertrace.selftests import interpreter
 from tests.conftest import ROOT
+from tests.selftests.builds import BUILD
 from tests.wheels import unpacked
 
 PLAIN_ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in interpreter.ENVIRONMENT}
@@ -85,7 +86,7 @@ def test_requiring_cupy_without_it_cannot_run(device, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(MarkertraceError, match="CuPy is required"):
-        gates.run(device, {}, gates.Options(require_cupy=True), timed_out=None)
+        gates.run(device, BUILD, gates.GateOptions(require_cupy=True), timed_out=None)
 
 
 def test_on_0_32_0_a_kept_forced_row_yields_token_0_and_the_finding_names_the_patch(tmp_path):

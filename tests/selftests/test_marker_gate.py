@@ -10,16 +10,16 @@ from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.observer import Observer
 from markertrace.selftests import gates, marker_cases, marker_gate
-from markertrace.selftests.results import Gate
+from markertrace.selftests.results import GateResult
 from markertrace.selftests.witness import Witness
+from tests.selftests.builds import BUILD
 
-BUILD = {"sources": {}, "patches": []}
 BUDGET = "vllm.v1.worker.gpu.sample.thinking_budget"
 
 
 def failure(device, witness=None):
     """Of a short trial: the budget's edge, with and without drafts."""
-    markers, gate = Markers((5,), (13,), (13,)), Gate("marker", 0, 0)
+    markers, gate = Markers((5,), (13,), (13,)), GateResult("marker", 0, 0)
     scenarios = [s for s in marker_cases.for_any_markers(markers, 3) if "the budget" in s.name or "row 1" in s.name]
     gate.cases += marker_gate._Trial(gate, device, markers, Shape(8, 4, 256, 64), witness or Witness(device)).run(
         scenarios
@@ -104,8 +104,8 @@ def test_a_witness_that_reads_something_else(device):
 
 def test_too_much_memory(device, monkeypatch):
     monkeypatch.setattr(marker_gate, "run", lambda *args: iter(()))
-    monkeypatch.setattr(gates.Meter, "peak", lambda self: 65 << 20)
-    receipt = gates.run(device, BUILD, gates.Options(), timed_out=None)
+    monkeypatch.setattr(gates.MemoryMeter, "peak", lambda self: 65 << 20)
+    receipt = gates.run(device, BUILD, gates.GateOptions(), timed_out=None)
     assert (receipt.status, receipt.sampling.status) == ("failed", "not_run")
     assert "65 MiB, above the limit of 64" in receipt.failure
 
@@ -116,7 +116,7 @@ def test_the_gates_pass_on_odd_markers_and_leave_the_global_generators_alone(dev
 
     before = state()
     markers = Markers(start=(21, 198), forced_end=(198, 20, 198, 700), natural_end=(700,))
-    receipt = gates.run(device, BUILD, gates.Options(markers, Shape(8, 1, 1024, 500)), timed_out=None)
+    receipt = gates.run(device, BUILD, gates.GateOptions(markers, Shape(8, 1, 1024, 500)), timed_out=None)
     assert (receipt.failure, receipt.status) == ("", "passed")
     assert state() == before
 
@@ -124,8 +124,8 @@ def test_the_gates_pass_on_odd_markers_and_leave_the_global_generators_alone(dev
 @pytest.mark.gpu
 def test_on_cuda_the_gates_pass_within_their_limits_and_give_their_memory_back(device):
     before = torch.cuda.memory_allocated(device)
-    receipt = gates.run(device, BUILD, gates.Options(require_cupy=True), timed_out=None)
-    assert (receipt.failure, receipt.summary()["device"]) == ("", "cuda")
+    receipt = gates.run(device, BUILD, gates.GateOptions(require_cupy=True), timed_out=None)
+    assert (receipt.failure, receipt.summary().device) == ("", "cuda")
     assert torch.cuda.memory_allocated(device) <= before
 
 
@@ -135,4 +135,4 @@ def test_a_full_device_is_not_blamed_on_vllm(device, monkeypatch):
 
     monkeypatch.setattr(marker_gate, "run", full)
     with pytest.raises(MarkertraceError, match="Free about 1 GiB"):
-        gates.run(device, BUILD, gates.Options(), timed_out=None)
+        gates.run(device, BUILD, gates.GateOptions(), timed_out=None)

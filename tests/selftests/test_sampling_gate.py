@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from markertrace.selftests import sampling_gate
-from markertrace.selftests.results import Gate
+from markertrace.selftests.results import GateResult
+from tests.selftests.builds import BUILD
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_the_policy_and_shapes_match_the_real_gpu_receipts(evidence):
 
 @pytest.mark.slow
 def test_the_cuda_shapes_pass(device):
-    cases = list(sampling_gate.run(Gate("sampling", 0, 0), device, {"patches": []}, sampling_gate.CUDA_SHAPES))
+    cases = list(sampling_gate.run(GateResult("sampling", 0, 0), device, BUILD, sampling_gate.CUDA_SHAPES))
     print(*((case.name, case.figures, case.problem) for case in cases), sep="\n")
     assert (len(cases), sum(case.figures.get("rows", 0) for case in cases)) == (16, 272)
     assert [case.problem for case in cases if case.problem] == []

@@ -10,10 +10,10 @@ import typer
 
 from markertrace.bundles.manifest import encode
 from markertrace.errors import Refused
+from markertrace.plans.api.keys import api_key
 from markertrace.plans.promotion import promote as promotion
 from markertrace.plans.promotion.record import Record
 from markertrace.plans.promotion.switch import load_switch
-from markertrace.plans.spec.site import api_key
 from markertrace.text import printable
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The bundle of a `markertrace run qualify`.")]

@@ -11,6 +11,7 @@ import typer
 from markertrace.bundles.manifest import encode
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new, write_new
+from markertrace.plans.api.keys import api_key
 from markertrace.plans.run import preparation, recovery, runner
 from markertrace.plans.run.outcome import Outcome
 from markertrace.plans.run.summary import REHEARSAL, restoration_lines, summary
@@ -76,7 +77,7 @@ def run(
     else:
         raise MarkertraceError("Say where to run: --endpoint URL, --swap FILE, or --rehearse for the CPU server.")
     preparation.require_logs(file.plan, place)
-    job = runner.Run(file, frozen, place, out, site.api_key(), swap_file, notes=[note])
+    job = runner.Run(file, frozen, place, out, api_key(), swap_file, notes=[note])
     report(runner.run(preparation.with_image_papers(job, build_receipt, attestation)), out, as_json)
 
 

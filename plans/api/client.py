@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import json
-import re
 import ssl
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import httpx
 
+from markertrace import sse
 from markertrace.errors import MarkertraceError
+from markertrace.plans.api.keys import Redactor
 from markertrace.text import shorten
 
 MAX_REPLY_BYTES = 64 << 20
-HIDDEN_KEY = b"[api-key]"
-_DELTAS = ("content", "reasoning", "reasoning_content", "tool_calls")
+MAX_PORT = 65535
+#: The members of a chat stream's delta that carry output.
+_OUTPUT_MEMBERS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
-Failure = Literal["timeout", "connection", "too_large"]
+JsonObject = dict[str, Any]
+TransportFailure = Literal["timeout", "connection", "too_large"]
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class Reply:
     status: int | None
     body: bytes
     elapsed_s: float
-    failure: Failure | None = None
-    detail: str = ""
+    failure: TransportFailure | None = None
+    failure_detail: str = ""
     streamed: bool = False
     first_token_s: float | None = None
 
@@ -42,20 +45,40 @@ class Reply:
     @property
     def problem(self) -> str:
         """Why it is not `ok`, for people."""
-        return self.detail or f"HTTP {self.status}: {shorten(self.body[:1000].decode(errors='replace').strip(), 200)}"
+        if self.failure_detail:
+            return self.failure_detail
+        beginning = self.body[:1000].decode(errors="replace").strip()
+        return f"HTTP {self.status}: {shorten(beginning, 200)}"
 
-    def json(self) -> dict[str, Any]:
-        """The body's object, or an empty one if it is anything else."""
-        return _object(self.body)
+    def json(self) -> JsonObject:
+        return json_object(self.body)
 
-    def events(self) -> Iterator[dict[str, Any]]:
-        """The objects of a stream, in order."""
-        return filter(None, (_object(_data(line)) for line in self.body.splitlines()))
+    def first_object(self) -> JsonObject:
+        """The body's object, or the first one of a stream. It is empty if there is none."""
+        if not self.streamed:
+            return self.json()
+        events = map(json_object, sse.stream_data(self.body))
+        return next((event for event in events if event), {})
 
-    @property
-    def done(self) -> bool:
-        """Whether the last thing that a stream said was [DONE]."""
-        return _data(self.body.rstrip().rpartition(b"\n")[2]) == b"[DONE]"
+    def answer_text(self) -> str:
+        """The content of a chat completion's first choice. It is empty for any other body."""
+        match self.json():
+            case {"choices": [{"message": {"content": str(content)}}, *_]}:
+                return content
+        return ""
+
+
+def json_object(text: bytes) -> JsonObject:
+    """The object in this text, or an empty one if it holds anything else."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def is_key_refusal(status: int | None) -> bool:
+    return status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
 
 
 def base_url(endpoint: str) -> str:
@@ -66,36 +89,25 @@ def base_url(endpoint: str) -> str:
         url = httpx.URL()
     if url.userinfo or url.query or url.fragment:
         raise MarkertraceError("The endpoint has a password or a query in it. Give the key in the environment.")
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > MAX_PORT:
         raise MarkertraceError(f"{shorten(endpoint)!r} is not an address. Give one like http://127.0.0.1:8000.")
     return str(url).rstrip("/").removesuffix("/v1")
 
 
-def without_key(content: bytes, key: str | None) -> bytes:
-    """A placeholder such as "EMPTY" or "1234" is left, as it is also an ordinary word or number of the evidence."""
-    if not key or len(key) < (12 if key.isalpha() or key.isdigit() else 6):
-        return content
-    return content.replace(key.encode(), HIDDEN_KEY)
-
-
-def blanked(content: bytes, key: str | None) -> bytes:
-    """For commands and their output, which are no evidence: there even a plain key goes, where it is a whole word."""
-    if not key:
-        return content
-    word = rb"%b|(?<![A-Za-z0-9])%b(?![A-Za-z0-9])" % (re.escape(HIDDEN_KEY), re.escape(key.encode()))
-    return re.sub(word, HIDDEN_KEY, without_key(content, key))
-
-
 class Client:
-    """An async context manager. Paths start at the server's root: /health, /v1/models. It raises for no reply."""
+    """An async context manager. Paths start at the server's root, and a request that fails still gives a `Reply`."""
 
     def __init__(self, endpoint: str, key: str | None = None) -> None:
         if key and not (key.isascii() and key.isprintable() and key == key.strip()):
             raise MarkertraceError("The API key has a character that HTTP cannot carry. Check how it was pasted.")
-        self.url, self._key = base_url(endpoint), key
+        self.url = base_url(endpoint)
+        self._redactor = Redactor(key)
+        # A compressed reply could unpack to far more than the limit in one piece.
+        headers = {"Accept-Encoding": "identity"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
         self._http = httpx.AsyncClient(
-            # A compressed reply could unpack to far more than the limit in one piece.
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+            headers=headers,
             timeout=None,
             trust_env=False,  # a proxy could retry, and would see the key
             verify=ssl.create_default_context() if self.url.startswith("https") else False,
@@ -109,87 +121,91 @@ class Client:
     async def __aexit__(self, *exception: object) -> None:
         await self._http.aclose()
 
-    async def get(self, path: str, deadline_s: float) -> Reply:
-        return await self._exchange(self._http.build_request("GET", self.url + path), deadline_s)
+    async def get(self, path: str, timeout_s: float) -> Reply:
+        return await self._send(self._http.build_request("GET", self.url + path), timeout_s)
 
-    async def post(self, path: str, body: bytes, deadline_s: float, headers: Mapping[str, str] | None = None) -> Reply:
+    async def post(self, path: str, body: bytes, timeout_s: float, headers: Mapping[str, str] | None = None) -> Reply:
         """Plans send through `Sender`, which records the request first and counts it against the limits."""
-        sent = {"Content-Type": "application/json", **(headers or {})}
-        request = self._http.build_request("POST", self.url + path, content=body, headers=sent)
-        return await self._exchange(request, deadline_s)
+        all_headers = {"Content-Type": "application/json", **(headers or {})}
+        request = self._http.build_request("POST", self.url + path, content=body, headers=all_headers)
+        return await self._send(request, timeout_s)
 
-    async def _exchange(self, request: httpx.Request, deadline_s: float) -> Reply:
-        arrival = _Arrival()
+    async def _send(self, request: httpx.Request, timeout_s: float) -> Reply:
+        reader = _ReplyReader()
         try:
-            async with asyncio.timeout(deadline_s):
+            async with asyncio.timeout(timeout_s):
                 response = await self._http.send(request, stream=True)
                 try:
-                    await arrival.read(response)
+                    await reader.read(response)
                 finally:
                     await response.aclose()
         except TimeoutError:
-            arrival.failure, arrival.detail = "timeout", f"no whole reply in {deadline_s:.3g} s"
+            reader.fail("timeout", f"no whole reply in {timeout_s:.3g} s")
         except (httpx.HTTPError, OSError) as error:
-            arrival.failure, arrival.detail = "connection", f"the connection failed: {error or type(error).__name__}"
-        return arrival.reply(self._key)
+            reader.fail("connection", f"the connection failed: {error or type(error).__name__}")
+        return reader.reply(self._redactor)
 
 
-@dataclass
-class _Arrival:
-    began: float = field(default_factory=time.monotonic)
-    body: bytearray = field(default_factory=bytearray)
-    status: int | None = None
-    failure: Failure | None = None
-    detail: str = ""
-    streamed: bool = False
-    first_token_s: float | None = None
-    searched: int = 0
+class _ReplyReader:
+    """Collects one reply as it arrives, so that a failure halfway keeps what came before it."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._body = bytearray()
+        self._status: int | None = None
+        self._failure: TransportFailure | None = None
+        self._failure_detail = ""
+        self._streamed = False
+        self._first_token_s: float | None = None
+        self._searched_bytes = 0
 
     async def read(self, response: httpx.Response) -> None:
-        self.status = response.status_code
-        self.streamed = response.headers.get("content-type", "").startswith("text/event-stream")
-        async for piece in response.aiter_bytes():
-            self.body += piece
-            if len(self.body) > MAX_REPLY_BYTES:
-                self.failure, self.detail = "too_large", f"the reply is over {MAX_REPLY_BYTES >> 20} MiB"
+        self._status = response.status_code
+        self._streamed = response.headers.get("content-type", "").startswith("text/event-stream")
+        async for chunk in response.aiter_bytes():
+            self._body += chunk
+            if len(self._body) > MAX_REPLY_BYTES:
+                self.fail("too_large", f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
                 return
-            if self.streamed and self.first_token_s is None and b"\n" in piece:
-                self._look_for_a_token()
+            if self._streamed and self._first_token_s is None and b"\n" in chunk:
+                self._look_for_first_token()
 
-    def _look_for_a_token(self) -> None:
-        end = self.body.rfind(b"\n") + 1
-        if any(_has_token(_object(_data(line))) for line in bytes(self.body[self.searched : end]).splitlines()):
-            self.first_token_s = time.monotonic() - self.began
-        self.searched = end
+    def fail(self, failure: TransportFailure, detail: str) -> None:
+        self._failure = failure
+        self._failure_detail = detail
 
-    def reply(self, key: str | None) -> Reply:
-        body = bytes(self.body)
-        # Error pages quote keys, and hold no evidence that a replacement could spoil.
-        body = (
-            body.replace(key.encode(), HIDDEN_KEY) if key and self.status != httpx.codes.OK else without_key(body, key)
+    def reply(self, redactor: Redactor) -> Reply:
+        redact = redactor.in_evidence if self._status == httpx.codes.OK else redactor.in_error_page
+        return Reply(
+            status=self._status,
+            elapsed_s=time.monotonic() - self._began,
+            body=redact(bytes(self._body)),
+            failure=self._failure,
+            failure_detail=self._failure_detail,
+            streamed=self._streamed,
+            first_token_s=self._first_token_s,
         )
-        elapsed = time.monotonic() - self.began
-        return Reply(self.status, body, elapsed, self.failure, self.detail, self.streamed, self.first_token_s)
+
+    def _look_for_first_token(self) -> None:
+        end_of_whole_lines = self._body.rfind(b"\n") + 1
+        new_lines = bytes(self._body[self._searched_bytes : end_of_whole_lines])
+        self._searched_bytes = end_of_whole_lines
+        if any(_has_token(json_object(data)) for data in sse.stream_data(new_lines)):
+            self._first_token_s = time.monotonic() - self._began
 
 
-def _data(line: bytes) -> bytes:
-    return line[len(b"data:") :].strip() if line.startswith(b"data:") else b""
-
-
-def _object(text: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
-def _has_token(event: dict[str, Any]) -> bool:
+def _has_token(event: JsonObject) -> bool:
     """The first event of a chat stream only names the role, and may be sent before the model has run."""
+    if event.get("delta"):  # the Responses API
+        return True
     try:
-        return bool(event.get("delta")) or any(
-            choice.get("text") or choice.get("token_ids") or any(map((choice.get("delta") or {}).get, _DELTAS))
-            for choice in event.get("choices") or ()
-        )
+        return any(map(_choice_has_token, event.get("choices") or ()))
     except (AttributeError, TypeError):
         return False
+
+
+def _choice_has_token(choice: JsonObject) -> bool:
+    if choice.get("text") or choice.get("token_ids"):
+        return True
+    delta = choice.get("delta") or {}
+    return any(delta.get(member) for member in _OUTPUT_MEMBERS)

@@ -15,6 +15,7 @@ from markertrace.bundles.manifest import require_folder
 from markertrace.bundles.verify import verify
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans.api.client import Client
+from markertrace.plans.api.keys import Redactor
 from markertrace.plans.promotion import record as promotion_record
 from markertrace.plans.promotion.evidence import Evidence, caveats, evidence_in, objections
 from markertrace.plans.promotion.record import Record
@@ -82,6 +83,9 @@ def roll_back(folder: Path, file: SwitchFile, key: str | None) -> Record:
             _require_promoted(folder, last, change.record)
             if last:
                 change.record.before, change.record.switched = last.before, last.switched
+                # An earlier version stored short keys, and the identity is compared with a redacted one.
+                for seen in filter(None, (last.before, last.switched)):
+                    seen.identity = seen.identity.redacted(change.redactor)
                 if last.state == "promoted":
                     asyncio.run(change.require_no_successor())
         asyncio.run(change.roll_back())
@@ -134,7 +138,8 @@ class _Change:
     def __post_init__(self) -> None:
         switch, digest = self.file.switch, hashlib.sha256(self.file.content).hexdigest()
         self.record = Record(state="switching", image=switch.digest, revision=switch.revision, switch_sha256=digest)
-        self.router = Router(self.file, Client(switch.router, self.key))
+        self.redactor = Redactor(self.key)
+        self.router = Router(self.file, Client(switch.router, self.key), self.redactor)
 
     @property
     def model(self) -> str | None:
@@ -150,7 +155,7 @@ class _Change:
                 await interruption.allow(self._record_the_incumbent(evidence))
             except asyncio.CancelledError:
                 raise Refused(f"{interruption.name} came before the switch. Nothing was touched.") from None
-            promotion_record.add(self.folder, record, self.key)
+            promotion_record.add(self.folder, record, self.redactor)
             try:
                 await interruption.allow(self._switch(evidence))
             except asyncio.CancelledError:
@@ -180,10 +185,10 @@ class _Change:
 
     def keep(self) -> Record:
         try:
-            promotion_record.add(self.folder, self.record, self.key)
+            promotion_record.add(self.folder, self.record, self.redactor)
         except (OSError, MarkertraceError) as error:
             self.record.notes.append(f"This could not be recorded in the bundle: {error}")
-        return promotion_record.without_key(self.record, self.key)
+        return self.record
 
     async def _record_the_incumbent(self, evidence: Evidence) -> None:
         self.progress.say("Recording what serves now")
@@ -288,5 +293,6 @@ class _Change:
     async def _run(self, what: str, argv: list[str]) -> bool:
         self.progress.say(f"Running {what}")
         seconds, folder = self.file.switch.command_s, self.file.path.parent
-        self.record.commands.append(ran := await run_command(what, argv, seconds, folder, started=lambda _: None))
+        ran = await run_command(what, argv, seconds, folder, started=lambda _: None)
+        self.record.commands.append(ran.redacted(self.redactor))
         return ran.problem is None

@@ -12,7 +12,7 @@ import msgspec
 from markertrace.bundles import seal
 from markertrace.bundles.manifest import encode, read_document
 from markertrace.bundles.verify import Bundle
-from markertrace.plans.api.client import HIDDEN_KEY
+from markertrace.plans.api.keys import Redactor
 from markertrace.plans.promotion.router import Sighting
 from markertrace.plans.recording.events import Check, Ran
 from markertrace.text import shorten
@@ -63,13 +63,6 @@ def latest(bundle: Bundle) -> Record | None:
     return read_document(bundle.folder, names[-1], Record) if names else None
 
 
-def add(folder: Path, record: Record, key: str | None) -> None:
+def add(folder: Path, record: Record, redactor: Redactor) -> None:
     record.at = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    seal.add(folder, FIRST, ROLE, encode(without_key(record, key)))
-
-
-def without_key(record: Record, key: str | None) -> Record:
-    """A site's command may print its environment. A short placeholder, such as EMPTY, is also an ordinary word."""
-    if key is None or len(key) < 12:
-        return record
-    return msgspec.json.decode(encode(record).replace(msgspec.json.encode(key)[1:-1], HIDDEN_KEY), type=Record)
+    seal.add(folder, FIRST, ROLE, redactor.in_evidence(encode(record)))

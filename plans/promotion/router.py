@@ -10,6 +10,7 @@ import msgspec
 
 from markertrace.plans.api import endpoint
 from markertrace.plans.api.client import Client, Reply
+from markertrace.plans.api.keys import KEY_VARIABLES, Redactor
 from markertrace.plans.promotion.switch import SwitchFile
 from markertrace.plans.qualification import preflight, prompts
 from markertrace.plans.qualification.examiner import Body, Examiner
@@ -18,7 +19,6 @@ from markertrace.plans.qualification.thinking import Thinking
 from markertrace.plans.recording.commands import run_command
 from markertrace.plans.recording.events import Check, Ran
 from markertrace.plans.spec.plan import Plan
-from markertrace.plans.spec.site import KEY_VARIABLES
 
 IDENTITY_S = 60.0
 
@@ -44,6 +44,7 @@ class Sighting(msgspec.Struct):
 class Router:
     file: SwitchFile
     client: Client
+    redactor: Redactor
     _last_reply: bytes = field(default=b"", init=False)
 
     async def get(self, path: str) -> Reply:
@@ -82,7 +83,8 @@ class Router:
 
     async def identity(self) -> Ran:
         switch = self.file.switch
-        return await run_command("identity", switch.identity, min(IDENTITY_S, switch.command_s), self.file.path.parent)
+        ran = await run_command("identity", switch.identity, min(IDENTITY_S, switch.command_s), self.file.path.parent)
+        return ran.redacted(self.redactor)
 
     async def sight(self, plan: Plan | None, model: str | None) -> Sighting:
         """The call is the plan's regression case. The old server may lack the model, and is asked for its first."""

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from markertrace.format.anvil import ANVIL
+from markertrace.plans.api.keys import Redactor
 from markertrace.plans.qualification.results import Qualification
 
 Status = Literal["passed", "failed", "unverified", "waived"]
@@ -44,6 +45,10 @@ class Ran(_Event, tag="ran"):
     what: str
     problem: str | None
     command_output: str
+
+    def redacted(self, redactor: Redactor) -> Ran:
+        """A site's command may print its environment or its arguments."""
+        return msgspec.structs.replace(self, command_output=redactor.in_command_text(self.command_output))
 
 
 class Check(_Event, tag="check"):

@@ -15,7 +15,7 @@ import msgspec
 from markertrace.bundles.manifest import member
 from markertrace.bundles.verify import JOURNAL
 from markertrace.errors import Refused
-from markertrace.plans.api.client import blanked, without_key
+from markertrace.plans.api.keys import Redactor
 from markertrace.plans.recording.events import Event, Incumbent, Phase, Ran
 
 #: Given up when the disk fills, so that the bundle can still say what happened.
@@ -29,7 +29,7 @@ class Journal:
 
     def __init__(self, folder: Path, key: str | None = None, watcher: Callable[[Event], None] = lambda _: None) -> None:
         self.folder, self.events = folder, list[Event]()
-        self._key, self._watcher = key, watcher
+        self._redactor, self._watcher = Redactor(key), watcher
         self._unwritten: list[bytes] = []
         self.unsaved: dict[str, bytes] = {}
         self._detached = False
@@ -118,12 +118,12 @@ class Journal:
             del self.unsaved[name]
 
     def scrub(self, content: bytes) -> bytes:
-        return without_key(content, self._key)
+        return self._redactor.in_evidence(content)
 
     def _line(self, event: Event) -> bytes:
         for each in (event.identity, event.admission, event.resources) if isinstance(event, Incumbent) else (event,):
             if isinstance(each, Ran):
-                each.command_output = blanked(each.command_output.encode(), self._key).decode()
+                each.command_output = self._redactor.in_command_text(each.command_output)
         event.at = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         return self.scrub(msgspec.json.encode(event)) + b"\n"
 

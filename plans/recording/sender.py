@@ -77,7 +77,7 @@ class Sender:
         return sending
 
     def _save(self, sending: Sending, reply: Reply) -> Replied:
-        whole = next(reply.events(), {}) if reply.streamed else reply.json()
+        whole = reply.first_object()
         problem = reply.problem if not reply.ok else None if whole else "the reply is not a JSON object"
         suffix = "txt" if problem else "sse" if reply.streamed else "json"
         file = (

@@ -11,6 +11,7 @@ from markertrace.bundles import manifest, seal
 from markertrace.bundles.manifest import encode, read_document
 from markertrace.bundles.verify import JOURNAL, verify
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.plans.api.keys import api_key
 from markertrace.plans.capture.follower import Trail
 from markertrace.plans.recording.commands import GRACE_S, end_orphan
 from markertrace.plans.recording.events import Begun, Phase, Started, Stopped, Vacated
@@ -24,7 +25,7 @@ from markertrace.plans.run.runner import wind_up
 from markertrace.plans.servers.incumbent import CANDIDATE_STOPPED, Restoration, restoration_of
 from markertrace.plans.servers.lifecycle import CPU_SERVER, Attached, Stage, Swapped
 from markertrace.plans.spec.plan import Plan, parse_plan
-from markertrace.plans.spec.site import Site, SwapFile, api_key, origin_of, read_swap, site_of, with_key
+from markertrace.plans.spec.site import Site, SwapFile, origin_of, read_swap, site_of, with_key
 
 
 def recover(folder: Path, swap_path: Path | None) -> Outcome | Restoration | None:

@@ -13,6 +13,7 @@ from markertrace.analyzers.model import ServerStart
 from markertrace.format.anvil import ANVIL
 from markertrace.plans.api import endpoint
 from markertrace.plans.api.client import Client
+from markertrace.plans.api.keys import KEY_VARIABLES
 from markertrace.plans.capture.follower import Trail
 from markertrace.plans.capture.logfiles import READ_S
 from markertrace.plans.recording.commands import run_command
@@ -20,7 +21,7 @@ from markertrace.plans.recording.events import Check, Seen, Status
 from markertrace.plans.recording.journal import Journal
 from markertrace.plans.recording.sender import Halt
 from markertrace.plans.spec.plan import Plan
-from markertrace.plans.spec.site import KEY_VARIABLES, Site
+from markertrace.plans.spec.site import Site
 from markertrace.runtime_patches.image.build_record import Attestation
 from markertrace.runtime_patches.patches.catalog import Patch
 from markertrace.runtime_patches.patches.manifests import SourcePatch

@@ -16,7 +16,8 @@ from markertrace.analyzers.model import ServerStart
 from markertrace.errors import Refused
 from markertrace.format.anvil import ANVIL
 from markertrace.plans.api import endpoint
-from markertrace.plans.api.client import Client, base_url, blanked
+from markertrace.plans.api.client import Client, base_url
+from markertrace.plans.api.keys import KEY_VARIABLES, Redactor
 from markertrace.plans.capture import logfiles
 from markertrace.plans.capture.follower import SERVER_LOG, Trail
 from markertrace.plans.recording.commands import run_command, ticks_of
@@ -25,7 +26,7 @@ from markertrace.plans.recording.journal import Journal
 from markertrace.plans.recording.sender import Halt
 from markertrace.plans.servers import incumbent
 from markertrace.plans.spec.plan import Limits
-from markertrace.plans.spec.site import KEY_VARIABLES, SwapFile, argvs
+from markertrace.plans.spec.site import SwapFile, argvs
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
 
@@ -157,7 +158,7 @@ class Swapped:
         reason, where = "", "See the server's own log."
         with contextlib.suppress(Halt):
             if tail := (await logfiles.added_since(endings, trail.site, endpoint.ASK_S)).tail:
-                journal.keep(SERVER_LOG, blanked(tail, self.key))
+                journal.keep(SERVER_LOG, Redactor(self.key).in_command(tail))
                 where = f"The end of its log is in {SERVER_LOG}."
             start = await trail.newest_start(endpoint.ASK_S) if trail.exists else None
             reason = f"{start.reasons[0].message} " if start and start.reasons else ""

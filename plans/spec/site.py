@@ -16,10 +16,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from markertrace.errors import MarkertraceError
-from markertrace.plans.api.client import HIDDEN_KEY, base_url, blanked
+from markertrace.plans.api.client import base_url
+from markertrace.plans.api.keys import Redactor
 from markertrace.plans.spec import tomlfiles
 
-KEY_VARIABLES = ("MARKERTRACE_API_KEY", "VLLM_API_KEY")
 Argv = Annotated[list[str], Meta(min_length=1)]
 #: One argument list, or several to run in turn.
 Steps = Annotated[list[str | Argv], Meta(min_length=1)]
@@ -76,7 +76,7 @@ class SwapFile:
         return self.path.parent
 
     def stored(self, key: str | None) -> bytes:
-        return blanked(self.content, key)
+        return Redactor(key).in_command(self.content)
 
     def commands(self) -> Iterator[tuple[str, list[str]]]:
         incumbent, candidate = self.swap.incumbent, self.swap.candidate
@@ -140,13 +140,13 @@ def placed(site: Site, bundle: Path, swap: SwapFile | None, key: str | None) -> 
         "path": sorted(path for path in paths if path.count("/") > 1),
         "user": [_user()],
     }
-    site = _with_commands(site, lambda word: os.fsdecode(blanked(os.fsencode(word), key)))
+    site = _with_commands(site, Redactor(key).in_command_text)
     return msgspec.structs.replace(site, origin=origin_of(bundle), private=private)
 
 
 def with_key(site: Site, key: str | None) -> Site:
     """Puts back into a stored site's commands what `placed` took out."""
-    return _with_commands(site, lambda word: word.replace(HIDDEN_KEY.decode(), key)) if key else site
+    return _with_commands(site, Redactor(key).put_back)
 
 
 def _with_commands(site: Site, change: Callable[[str], str]) -> Site:
@@ -159,7 +159,3 @@ def _user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         return ""
-
-
-def api_key() -> str | None:
-    return next((key for name in KEY_VARIABLES if (key := os.environ.get(name, "").strip())), None)

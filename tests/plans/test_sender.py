@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from markertrace import sse
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans.api.client import Client, base_url
 from markertrace.plans.recording.journal import Journal
@@ -49,7 +50,7 @@ def test_a_stream_is_timed_from_its_first_token_and_not_its_first_event(rig, del
 
     rig.candidate.behave = stream
     (exchange,) = send_at_once(rig, Limits(requests=1), 1)
-    assert exchange.reply.done and exchange.replied.file.endswith(".sse")
+    assert sse.stream_data(exchange.reply.body)[-1] == sse.DONE and exchange.replied.file.endswith(".sse")
     assert (exchange.reply.first_token_s is not None) == timed
 
 

@@ -8,11 +8,9 @@ import pytest
 
 from markertrace.bundles.verify import verify
 from tests.plans.rig import markertrace
-from tests.promotion.rig import KEY, fingerprint_at, nginx, write_switch
+from tests.promotion.rig import FEW, KEY, fingerprint_at, nginx, write_switch
 from tests.qualify.rig import SAYS_WHAT_SERVES, SMALL, plan_like, run
 from tests.qualify.scripted import Scripted
-
-FEW = {"requests = 10,": "requests = 1,", "requests = 40": "requests = 8", "calls = 20": "calls = 2"}
 
 
 @dataclass
@@ -61,11 +59,17 @@ def qualified(tmp_path_factory):
 
 
 @pytest.fixture
-def site(qualified, tmp_path, monkeypatch):
+def key():
+    """The router's. A test sets another by having a parameter of this name."""
+    return KEY
+
+
+@pytest.fixture
+def site(qualified, key, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MARKERTRACE_API_KEY", KEY)
+    monkeypatch.setenv("MARKERTRACE_API_KEY", key)
     monkeypatch.setattr("markertrace.plans.promotion.promote.SETTLE_S", 0.4)
     shutil.copytree(qualified, "bundle")
     with contextlib.ExitStack() as stack:
         old, new = (stack.enter_context(Scripted(fingerprint=name)) for name in ("old", "new"))
-        yield Site(tmp_path, stack.enter_context(nginx(tmp_path, old.url, new.url)), old, new)
+        yield Site(tmp_path, stack.enter_context(nginx(tmp_path, old.url, new.url, key)), old, new)

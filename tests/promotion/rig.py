@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import time
@@ -13,6 +14,7 @@ from markertrace.rehearsal.server import free_port
 from tests.qualify.rig import IMAGE, REVISION
 
 KEY = "router-key-0123456789"
+FEW = {"requests = 10,": "requests = 1,", "requests = 40": "requests = 8", "calls = 20": "calls = 2"}
 OLD_IMAGE = "sha256:" + "0" * 64
 NGINX = """
 daemon off;
@@ -51,12 +53,13 @@ def write_switch(folder, router, **changes):
 
 
 @contextlib.contextmanager
-def nginx(folder, old_url, new_url):
+def nginx(folder, old_url, new_url, key=KEY):
     """Yields its address. It starts out sending to the old server."""
     if not shutil.which("nginx"):
-        pytest.skip("nginx is not on PATH")
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("nginx is not on PATH")
     port = free_port()
-    (folder / "nginx.conf").write_text(NGINX.format(port=port, key=KEY))
+    (folder / "nginx.conf").write_text(NGINX.format(port=port, key=key))
     (folder / "old.conf").write_text(f"proxy_pass {old_url}; # {OLD_IMAGE} 1234abc\n")
     (folder / "new.conf").write_text(f"proxy_pass {new_url}; # {IMAGE} {REVISION}\n")
     shutil.copy(folder / "old.conf", folder / "live.conf")

@@ -37,6 +37,22 @@ def test_promote_then_roll_back_then_promote_again(site):
     assert b"proxy_pass" not in everything_in("public")
 
 
+@pytest.mark.parametrize("key", ["sk-abc12345", "hunter", "x7z", KEY])
+def test_a_key_of_any_length_that_commands_print_is_not_sealed(key, site):
+    show_key = ["printenv", "MARKERTRACE_API_KEY"]
+    site.switch(
+        switch=[TO_NEW, RELOAD, show_key],
+        rollback=[TO_OLD, RELOAD, show_key],
+        identity=["sh", "-c", "cat live.conf; printenv MARKERTRACE_API_KEY"],
+    )
+    for command in (["promote", "--confirm"], ["rollback"]):
+        code, printed = markertrace(*command, "bundle", "--json")
+        assert code == 0 and key not in printed, printed
+        assert json.loads(printed)["commands"][-1]["command_output"] == "[api-key]"
+    assert site.states == ["switching", "promoted", "rolled_back"]
+    assert key.encode() not in everything_in("bundle")
+
+
 def test_the_gates_run_through_the_router_with_its_key(site, monkeypatch):
     plan = plan_like("preflight", site.folder, SMALL)
     result = run(plan, site.url, site.folder)

@@ -8,8 +8,7 @@ from markertrace.bundles.verify import verify
 from markertrace.plans.promotion.evidence import evidence_in, objections
 from markertrace.plans.promotion.switch import load_switch
 from tests.plans.rig import markertrace
-from tests.promotion.conftest import FEW
-from tests.promotion.rig import OLD_IMAGE, write_switch
+from tests.promotion.rig import FEW, OLD_IMAGE, write_switch
 from tests.qualify.rig import NO_THINKING
 
 

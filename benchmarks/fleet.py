@@ -72,13 +72,13 @@ class Traffic:
 
 
 def modelless_tracer(folder, slots, max_bytes=None):
-    from markertrace.runtime_patches.tracer.tracer import Tracer
+    from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
     from markertrace.selftests.round_trip import rig_log
 
     lengths = SimpleNamespace(np=np.full(slots, PROMPT))
     states = SimpleNamespace(device=torch.device("cpu"), req_id_to_index={}, prompt_len=lengths, max_model_len=1 << 17)
     sampler = SimpleNamespace(req_states=states, thinking_budget_state=None, apply_sampling_params=None)
-    tracer = Tracer(
+    tracer = V2Tracer(
         sampler, MARKERS, Shape(slots, ROWS, VOCABULARY, 1 << 17), rig_log(folder, MARKERS, "cpu", max_bytes)
     )
     return tracer, states

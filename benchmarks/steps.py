@@ -3,8 +3,8 @@
 import torch
 
 from benchmarks.fleet import MARKERS, OPEN, ROWS, VOCABULARY
+from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
-from markertrace.runtime_patches.tracer.tracer import Tracer
 from markertrace.selftests.rig import Rig
 from markertrace.selftests.round_trip import rig_log
 
@@ -12,7 +12,7 @@ WAYS = ("untraced", "traced", "synchronising", "processed_logits")
 TOKEN = 20
 
 
-class SynchronisingTracer(Tracer):
+class SynchronisingTracer(V2Tracer):
     """The same observations, read back on the worker's thread after the budget and after the commit."""
 
     def _stage(self, *args, **options):
@@ -28,7 +28,7 @@ def prepared(way, device, requests, folder, longest=4096):
     """Returns the rig, and a batch of three drafts for each request."""
     rig = Rig(device, MARKERS, Shape(requests, ROWS, VOCABULARY, longest))
     if way in ("traced", "synchronising"):
-        kind = Tracer if way == "traced" else SynchronisingTracer
+        kind = V2Tracer if way == "traced" else SynchronisingTracer
         rig.tracer = kind(rig.sampler, MARKERS, rig.shape, rig_log(folder / f"{way}-{requests}", MARKERS, device.type))
     return rig, new_requests(rig, way, requests, budget=longest)
 

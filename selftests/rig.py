@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from markertrace.format.header import Markers
+from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
-from markertrace.runtime_patches.tracer.tracer import Tracer
 
 
 def _call(function: Callable[..., Any], **offered: Any) -> Any:
@@ -29,7 +29,7 @@ class Rig:
         from vllm.v1.worker.gpu.states import RequestState
 
         self.device, self.shape = device, shape
-        self.tracer: Tracer | None = None
+        self.tracer: V2Tracer | None = None
         self.histories: dict[str, list[int]] = {}
         sizes = {"max_num_reqs": shape.slots, "vocab_size": shape.vocabulary, "device": device}
         lengths = {"max_model_len": shape.max_model_len, "max_num_batched_tokens": shape.max_model_len}

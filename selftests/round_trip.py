@@ -10,9 +10,9 @@ from typing import Any
 from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.logs import InMemory
 from markertrace.format.header import PASSED, WAIVED, Build, Device, Header, Markers, SelftestSummary, Topology
+from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.sinks import Folder
-from markertrace.runtime_patches.tracer.tracer import Tracer
 from markertrace.selftests.marker_cases import Scenario
 from markertrace.selftests.rig import Rig
 
@@ -47,7 +47,7 @@ class RoundTrip:
     def __init__(self, folder: Path, rig: Rig, markers: Markers) -> None:
         self._trace = folder / "trace"
         log = rig_log(self._trace, markers, rig.device.type)
-        self._tracer = rig.tracer = Tracer(rig.sampler, markers, rig.shape, log, every_step=True)
+        self._tracer = rig.tracer = V2Tracer(rig.sampler, markers, rig.shape, log, every_step=True)
 
     def __enter__(self) -> RoundTrip:
         self._tracer.writer.start()

@@ -24,7 +24,7 @@ def check_runner(runner: Any) -> None:
         raise Refused(f"{_name(kind)} uses the non-Triton CPU sampler, which has no kernel to observe. Install triton.")
     if _RUNNER not in map(_name, kind.__mro__):
         raise Refused(
-            f"vLLM chose the ANVIL model runner ({_name(kind)}), and only V2 can be traced. "
+            f"vLLM chose the V1 model runner ({_name(kind)}), and only V2 can be traced. "
             f"Set VLLM_USE_V2_MODEL_RUNNER=1, which also names any feature in the way, {_OR_OFF}."
         )
     for method in _OBSERVED_RUNNER_METHODS:
@@ -39,7 +39,7 @@ def check_config(config: Any) -> None:
         raise Refused(f"This is a {model.runner_type} model, so it samples no tokens. Unset MARKERTRACE for it.")
     if model.is_diffusion:
         raise Refused("Diffusion models bring their own sampler, which cannot be traced. Unset MARKERTRACE for it.")
-    if not all(vars(markers_of(config)).values()):
+    if not all(markers_of(config)):
         raise Refused(
             "The server has no reasoning markers, so it has no thinking budget to trace. "
             f"Add --reasoning-parser or --reasoning-config, {_OR_OFF}."

@@ -6,9 +6,9 @@ from typing import Any
 
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.refusals import check_samplers
+from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
-from markertrace.runtime_patches.tracer.tracer import Tracer
 
 
 def install(worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_step: bool) -> None:
@@ -22,7 +22,7 @@ def install(worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_st
         load_model(*args, **kwargs)
         runner = worker.model_runner
         check_samplers(runner)
-        tracer = Tracer(runner.sampler, markers, shape, log, every_step)
+        tracer = V2Tracer(runner.sampler, markers, shape, log, every_step)
         tracer.ids_are_randomised = not getattr(envs, "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", False)
         tracer.writer.start()
         _trace_steps(runner, tracer)
@@ -31,7 +31,7 @@ def install(worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_st
     worker.load_model = load_then_trace
 
 
-def _trace_steps(runner: Any, tracer: Tracer) -> None:
+def _trace_steps(runner: Any, tracer: V2Tracer) -> None:
     sample, commit, shutdown = runner.sample, runner.postprocess_sampled, runner.shutdown
 
     def traced_sample(hidden_states: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,7 @@ def _trace_steps(runner: Any, tracer: Tracer) -> None:
     runner.sample, runner.postprocess_sampled, runner.shutdown = traced_sample, traced_commit, traced_shutdown
 
 
-def _trace_requests_after_warm_up(worker: Any, tracer: Tracer) -> None:
+def _trace_requests_after_warm_up(worker: Any, tracer: V2Tracer) -> None:
     """Warm-up's requests pass through the step hooks, which compiles them, but are nobody's and are not logged."""
     runner, warm_up = worker.model_runner, worker.compile_or_warm_up_model
     add, finish = runner.add_requests, runner.finish_requests

@@ -1,79 +1,176 @@
-"""Sorts many steps' slabs by request, in bulk: at 256 requests a step there is no time to visit each in Python."""
+"""Sorts many steps' slabs by request, in bulk: at 256 requests a step there is no time to visit each in Python.
+
+A slab names only its slot. It belongs to the tenure that held that slot when the slab was numbered. So once the slabs
+are sorted by slot, and by number within a slot, each tenure's slabs are one run, and so are its tokens and its stores.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from markertrace.format.bodies import Number, StepRow, Steps, StoreRow, Stores
 from markertrace.runtime_patches.tracer import layout
-from markertrace.runtime_patches.tracer.requests import Stay
+from markertrace.runtime_patches.tracer.requests import SlotTenure
+
+Words = NDArray[np.int32]
+Indices = NDArray[np.intp]
 
 _LETTERS = bytes.maketrans(bytes(range(len(layout.MARK_LETTERS))), layout.MARK_LETTERS.encode())
 
 
+class RequestPart(NamedTuple):
+    """Where one tenure's slabs, tokens and stores lie in a `Collated`. Each `end` is one past the last."""
+
+    tenure: SlotTenure
+    first_slab: int
+    end_slab: int
+    first_token: int
+    end_token: int
+    first_store: int
+    end_store: int
+    consistent: bool  # its length moved only as its sampled tokens and observed rows explain
+
+
+@dataclass(frozen=True)
 class Collated:
-    """`shares` holds, for each stay that has slabs here: the stay; the bounds of its slabs, of its `tokens` and of its
-    `stores`; and whether its length moved only as its sampled tokens and observed rows explain.
-    """
+    """Slabs in order of slot and then of step, with what they committed and stored."""
 
-    def __init__(self, slabs: NDArray[np.int32], base: int, stays: Sequence[Stay]) -> None:
-        count, _, width = slabs.shape
-        slots = slabs[:, layout.SLOT, 0]
-        order = np.argsort(slots.astype(np.uint16) if slots.max() < 0xFFFF else slots.view(np.uint32), kind="stable")
-        self._slabs = slabs = slabs.take(order, axis=0)
-        keys = slabs[:, layout.SLOT, 0].astype(np.uint32).astype(np.int64) * (count + 1) + order
-        facts = np.array([(s.slot, s.first, s.until, s.known_length) for s in stays], np.int64)
-        bounds = keys.searchsorted(facts[:, :1] * (count + 1) + (facts[:, 1:3] - base).clip(0, count))
-        present = (bounds[:, 1] > bounds[:, 0]).nonzero()[0]
-        bounds = bounds[present]
+    per_request: list[RequestPart]  # in the order of the tenures; one with no slab here is left out
+    tokens: Words
+    observations: str  # a letter for each token
+    slabs: Words
+    lengths_before: Words  # for each slab, its request's length before that step
+    rows_kept: Words  # for each slab
+    store_places: Indices  # for each store, its slab times the rows in a slab, plus its row
 
-        lengths = slabs[:, layout.LENGTH, 0]
-        self._before = before = np.concatenate((lengths[:1], lengths[:-1]))
-        before[bounds[:, 0]] = facts[present, 3]
-        grown = lengths - before
-        self._kept = kept = grown.clip(0, width)
-        rows = np.arange(width, dtype=np.int32)
-        marks = np.ascontiguousarray(slabs[:, layout.MARK])
-        misplaced = (marks != layout.UNSEEN) & (slabs[:, layout.POSITION] != before[:, None] + rows)
-        contradictory = (grown != kept) | (kept > slabs[:, layout.SAMPLED, 0])
-        contradictory[misplaced.ravel().nonzero()[0] // width] = True
-        wrong = contradictory.nonzero()[0].searchsorted(bounds)
-        self._stored, stored_rows = np.divmod((marks.ravel() == layout.STORED).nonzero()[0], width)
-        self._notes = np.ascontiguousarray(slabs[self._stored, :, stored_rows]), stored_rows
+    def stores(self, part: RequestPart, steps_before: int) -> Stores:
+        rows = []
+        for place in self.store_places[part.first_store : part.end_store].tolist():
+            slab, row = divmod(place, self.slabs.shape[2])
+            note = self.slabs[slab, :, row]
+            words, reals = note.tolist(), note.view(np.float32)
+            store = StoreRow(
+                step=steps_before + slab - part.first_slab + 1,
+                position=words[layout.POSITION],
+                row=row,
+                rows_kept=self.rows_kept.item(slab),
+                token=words[layout.STORED_TOKEN],
+                logit=_number(reals.item(layout.LOGIT)),
+                probability=_number(reals.item(layout.PROBABILITY)),
+                top_token=words[layout.TOP_TOKEN],
+                budget=words[layout.BUDGET],
+                last_open=words[layout.LAST_OPEN],
+                last_close=words[layout.LAST_CLOSE],
+            )
+            rows.append(store)
+        return Stores(rows)
 
-        committed = (rows < kept[:, None]).ravel().nonzero()[0]
-        self.tokens: list[int] = slabs[:, layout.TOKEN].ravel()[committed].tolist()
-        self.seen = marks.ravel()[committed].astype(np.uint8).tobytes().translate(_LETTERS)
-        spans = np.concatenate(([0], kept.cumsum()))[bounds]
-        stores = self._stored.searchsorted(bounds)
-        self.shares = zip(
-            [stays[i] for i in present.tolist()], *bounds.T.tolist(), *spans.T.tolist(), *stores.T.tolist(),
-            (wrong[:, 0] == wrong[:, 1]).tolist(), strict=True,
-        )  # fmt: skip
-
-    @functools.cached_property
-    def stores(self) -> list[list[Any]]:
-        """As a `stores` record has them, but with the slab's number in place of the step's."""
-        notes, rows = self._notes
-        columns, reals = notes.T.tolist(), notes.view(np.float32).T.tolist()
-        return list(map(list, zip(
-            self._stored.tolist(), columns[layout.POSITION], rows.tolist(), self._kept[self._stored].tolist(),
-            columns[layout.STORED_TOKEN], map(_number, reals[layout.LOGIT]), map(_number, reals[layout.PROBABILITY]),
-            *(columns[field] for field in (layout.TOP_TOKEN, layout.BUDGET, layout.LAST_OPEN, layout.LAST_CLOSE)),
-            strict=True,
-        )))  # fmt: skip
-
-    def steps(self, first: int, last: int, steps_before: int) -> Iterator[list[Any]]:
-        for i in range(first, last):
-            rows = bytes(self._slabs[i, layout.MARK].tolist()).rstrip(b"\0").translate(_LETTERS).decode()
-            yield [steps_before + i - first + 1, int(self._before[i]), int(self._kept[i]), rows]
+    def steps(self, part: RequestPart, steps_before: int) -> Steps:
+        rows = []
+        for step, slab in enumerate(range(part.first_slab, part.end_slab), start=steps_before + 1):
+            observed_rows = np.trim_zeros(self.slabs[slab, layout.MARK], "b")
+            position, rows_kept = self.lengths_before.item(slab), self.rows_kept.item(slab)
+            rows.append(StepRow(step, position, rows_kept, _letters(observed_rows)))
+        return Steps(rows)
 
 
-def _number(value: float) -> float | str:
+class _Runs(NamedTuple):
+    """The tenures that have slabs here."""
+
+    tenures: list[SlotTenure]
+    bounds: Indices  # a row for each: its first sorted slab, and one past its last
+
+
+def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure]) -> Collated:
+    """`slabs` are as the ring gave them, and `first_number` is the ring's number for the first."""
+    order = _order_by_slot(slabs)
+    slabs = slabs.take(order, axis=0)
+    runs = _find_runs(slabs, order, first_number, tenures)
+    rows_in_a_slab = slabs.shape[2]
+
+    # vLLM may trim a step, so what it kept is read from how the request's length grew.
+    lengths_before = _lengths_before(slabs, runs)
+    growth = slabs[:, layout.LENGTH, 0] - lengths_before
+    rows_kept = growth.clip(0, rows_in_a_slab)
+    is_kept = np.arange(rows_in_a_slab, dtype=np.int32) < rows_kept[:, None]
+    kept_places = np.flatnonzero(is_kept)
+
+    marks = _field(slabs, layout.MARK)
+    store_places = np.flatnonzero(marks == layout.STORED)
+    inconsistent = _inconsistent_slabs(slabs, marks, lengths_before, growth)
+
+    # Each list of places is sorted, so a tenure's share of it is found by bisection.
+    place_bounds = runs.bounds * rows_in_a_slab
+    first_slabs, end_slabs = runs.bounds.T.tolist()
+    first_tokens, end_tokens = kept_places.searchsorted(place_bounds).T.tolist()
+    first_stores, end_stores = store_places.searchsorted(place_bounds).T.tolist()
+    first_faults, end_faults = inconsistent.searchsorted(runs.bounds).T
+    consistent = (first_faults == end_faults).tolist()
+    columns = runs.tenures, first_slabs, end_slabs, first_tokens, end_tokens, first_stores, end_stores, consistent
+    return Collated(
+        per_request=list(map(RequestPart._make, zip(*columns, strict=True))),
+        tokens=_field(slabs, layout.TOKEN).take(kept_places),
+        observations=_letters(marks.take(kept_places)),
+        slabs=slabs,
+        lengths_before=lengths_before,
+        rows_kept=rows_kept,
+        store_places=store_places,
+    )
+
+
+def _order_by_slot(slabs: Words) -> Indices:
+    """The sort is stable, so a slot's slabs stay in order of step. Padding has slot -1, which as unsigned goes last."""
+    slots = slabs[:, layout.SLOT, 0]
+    fits_16_bits = slots.max() < 0xFFFF  # numpy then sorts in linear time
+    return slots.astype(np.uint16 if fits_16_bits else np.uint32).argsort(kind="stable")
+
+
+def _find_runs(sorted_slabs: Words, order: Indices, first_number: int, tenures: Sequence[SlotTenure]) -> _Runs:
+    """Gives each slab a key that rises with its slot and then with its number, and bisects for each tenure's ends."""
+    count = len(order)
+    keys_in_a_slot = count + 1
+    keys = sorted_slabs[:, layout.SLOT, 0].view(np.uint32).astype(np.int64) * keys_in_a_slot + order
+    slots = np.array([tenure.slot for tenure in tenures])
+    numbers = np.array([[tenure.first_slab for tenure in tenures], [tenure.end_slab for tenure in tenures]])
+    numbers_here = (numbers - first_number).clip(0, count)
+    bounds = keys.searchsorted((slots * keys_in_a_slot + numbers_here).T)
+    present = np.flatnonzero(bounds[:, 0] < bounds[:, 1])
+    return _Runs([tenures[index] for index in present.tolist()], bounds[present])
+
+
+def _lengths_before(slabs: Words, runs: _Runs) -> Words:
+    """Within a run it is the previous slab's length. At a run's start, it is the last that the writer knew."""
+    lengths = np.zeros(len(slabs), np.int32)
+    lengths[1:] = slabs[:-1, layout.LENGTH, 0]
+    lengths[runs.bounds[:, 0]] = [tenure.known_length for tenure in runs.tenures]
+    return lengths
+
+
+def _inconsistent_slabs(slabs: Words, marks: Words, lengths_before: Words, growth: Words) -> Indices:
+    """The slabs whose request shrank, grew by more than was sampled, or was observed at another position."""
+    rows_in_a_slab = slabs.shape[2]
+    inconsistent = (growth < 0) | (growth > np.minimum(slabs[:, layout.SAMPLED, 0], rows_in_a_slab))
+    expected_positions = lengths_before[:, None] + np.arange(rows_in_a_slab, dtype=np.int32)
+    misplaced = (marks != layout.UNSEEN) & (_field(slabs, layout.POSITION) != expected_positions)
+    inconsistent[np.flatnonzero(misplaced) // rows_in_a_slab] = True
+    return np.flatnonzero(inconsistent)
+
+
+def _field(slabs: Words, field: int) -> Words:
+    """One field of every slab, as a contiguous [slab, row]. `take` copies whole rows, which slicing does not."""
+    return slabs.take([field], axis=1)[:, 0]
+
+
+def _letters(marks: Words) -> str:
+    return marks.astype(np.uint8).tobytes().translate(_LETTERS).decode("latin-1")
+
+
+def _number(value: float) -> Number:
     """Seven digits are all that a float32 has, and JSON has no infinity."""
     return float(f"{value:.7g}") if math.isfinite(value) else str(value)

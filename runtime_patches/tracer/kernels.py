@@ -19,8 +19,7 @@ TOKEN, SLOT = tl.constexpr(layout.TOKEN), tl.constexpr(layout.SLOT)
 LENGTH, SAMPLED = tl.constexpr(layout.LENGTH), tl.constexpr(layout.SAMPLED)
 FIELDS = tl.constexpr(layout.FIELDS)
 DECLINED, STORED = tl.constexpr(layout.DECLINED), tl.constexpr(layout.STORED)
-#: In the table of notes, this field holds the step that wrote the note. A note from another step is not evidence.
-STEP = TOKEN
+NOTED_STEP = tl.constexpr(layout.NOTED_STEP)
 QUIET_NAN = tl.constexpr(0x7FC00000)
 BLOCK = tl.constexpr(4096)
 
@@ -70,7 +69,7 @@ def note_stores(
         token = tl.load(marker_ids + i)
         stored = tl.where(tl.load(scratch + row * scratch_stride + token) != 0.0, token, stored)
     note = notes + slot * (FIELDS * ROWS) + local_row
-    tl.store(note + STEP * ROWS, step)
+    tl.store(note + NOTED_STEP * ROWS, step)
     tl.store(note + MARK * ROWS, tl.where(stored < 0, DECLINED, STORED))
     tl.store(note + POSITION * ROWS, tl.load(lengths + slot) + local_row)
     if stored >= 0:
@@ -95,7 +94,7 @@ def note_no_launch(notes, step, mark, slots, local_rows, lengths, ROWS: tl.const
     local_row = tl.load(local_rows + row)
     if local_row < ROWS:
         note = notes + slot * (FIELDS * ROWS) + local_row
-        tl.store(note + STEP * ROWS, step)
+        tl.store(note + NOTED_STEP * ROWS, step)
         tl.store(note + MARK * ROWS, mark)
         tl.store(note + POSITION * ROWS, tl.load(lengths + slot) + local_row)
 
@@ -113,7 +112,7 @@ def gather_slabs(
     field = tl.arange(0, 16)[:, None]
     row = tl.arange(0, PADDED_ROWS)[None, :]
     own = notes + slot * (FIELDS * ROWS) + row
-    fresh = tl.load(own + STEP * ROWS, mask=live & (row < ROWS), other=-1) == step
+    fresh = tl.load(own + NOTED_STEP * ROWS, mask=live & (row < ROWS), other=-1) == step
     slab = tl.load(own + field * ROWS, mask=fresh & (field < TOKEN), other=0)
     sampled = tl.load(tokens + request * tokens_stride + row, mask=(row < count) & (row < tokens_width), other=-1)
     slab = tl.where(field == TOKEN, sampled.to(tl.int32), slab)

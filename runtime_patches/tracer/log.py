@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from markertrace.format import records
+from markertrace.format.bodies import KIND_OF_TYPE, RecordBody
+from markertrace.format.header import Dropped
 from markertrace.runtime_patches.tracer.requests import Request
 from markertrace.runtime_patches.tracer.sinks import Sink
 
@@ -52,7 +54,7 @@ class TraceLog:
         self._sequence = 0
         self._lines: list[bytes] = []
         self._lines_dropped = 0
-        self._reported, self._report_serial = (0, 0), _SELFTEST_SERIAL
+        self._reported, self._report_serial = Dropped(requests=0, lines=0), _SELFTEST_SERIAL
 
     def announce(self, receipt: dict[str, Any], header: dict[str, Any] | None) -> bool:
         """Log the selftest's receipt and, if the server may go on, the header. False if that could not be written."""
@@ -63,19 +65,19 @@ class TraceLog:
         self.flush()
         return not self._lines_dropped
 
-    def write_json(self, request: Request, kind: str, body: Any) -> None:
+    def write(self, request: Request, body: RecordBody) -> None:
         if request.closed:
             return
         if not self._lines:
             self._repeat_header_if_due()
-        request.piece += self._add(kind, request.name, request.serial, request.piece, self._encode(body))
+        kind, text = KIND_OF_TYPE[type(body)], self._encode(body.to_json())
+        request.next_piece += self._add(kind, request.name, request.serial, request.next_piece, text)
 
     def flush(self, requests_dropped: int = 0) -> None:
-        counts = (requests_dropped, self._lines_dropped)
+        counts = Dropped(requests_dropped, self._lines_dropped)
         if counts != self._reported and self._lines:
             self._reported, self._report_serial = counts, self._report_serial + 1
-            body = self._encode({"requests": requests_dropped, "lines": self._lines_dropped})
-            self._add("dropped", records.NO_REQUEST, self._report_serial, 0, body)
+            self._add("dropped", records.NO_REQUEST, self._report_serial, 0, self._encode(counts.to_json()))
         if not self._lines:
             return
         lines, self._lines = self._lines, []

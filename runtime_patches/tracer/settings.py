@@ -10,7 +10,7 @@ from pathlib import Path
 from markertrace.errors import MarkertraceError
 from markertrace.runtime_patches.tracer.sinks import Folder, Sink, Stdout
 
-SMALLEST_CAP = 1 << 20
+MIN_CAP = 1 << 20
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
 
 
@@ -54,6 +54,6 @@ def _choice(environment: Mapping[str, str], name: str, allowed: tuple[str, ...])
 def _size(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,18})([KMGT]?)(?:I?B)?", text.strip().upper())
     size = int(match[1]) << _UNITS[match[2]] if match else 0
-    if size < SMALLEST_CAP:
+    if size < MIN_CAP:
         raise MarkertraceError(f"MARKERTRACE_MAX_BYTES is {text!r}. Give a size of 1M or more, such as 500M or 2G.")
     return size

@@ -2,46 +2,55 @@
 
 from __future__ import annotations
 
-import functools
-import re
 import threading
 import time
 from collections import deque
 
+from markertrace.format.bodies import Commit, End, Lost, Resume
 from markertrace.format.header import Markers
 from markertrace.format.names import request_name
-from markertrace.runtime_patches.tracer.collate import Collated
+from markertrace.runtime_patches.tracer.collate import Collated, collate
+from markertrace.runtime_patches.tracer.describe import describe_request
 from markertrace.runtime_patches.tracer.log import TraceLog
-from markertrace.runtime_patches.tracer.requests import Departure, Request, Stay, describe
+from markertrace.runtime_patches.tracer.requests import Request, RequestEnd, SlotTenure
 from markertrace.runtime_patches.tracer.ring import Ring
 
 TOKENS_IN_A_PIECE = 100  # fits one line, with six-digit ids
-IDLE_FLUSH_S = 3.0
-LONGEST_HOLD_S = 30.0
-#: How much may wait for the writer, in the units of Stay.weight: a burst of long prompts, and much less in a stall.
-QUEUE_LIMIT, STALLED_QUEUE_LIMIT, STALLED_S = 32_000_000, 2_000_000, 5.0
-_RUN = re.compile(rb"(.)\1+")
+#: Tokens that do not fill a piece are written once their request is idle for this long, or they are this old.
+MAX_IDLE_S = 3.0
+MAX_HOLD_S = 30.0
+SWEEP_EVERY_S = 1.0
+#: How much may wait for the writer, in tokens: a burst of long prompts, and much less once the writer has stalled.
+MAX_QUEUED = 32_000_000
+MAX_QUEUED_IN_A_STALL = 2_000_000
+STALL_S = 5.0
+MAX_CAUSE = 300
 
 
 class Writer:
+    """Works in rounds. Each reads what has arrived in the ring and the inbox, and writes the records that are due."""
+
     def __init__(self, ring: Ring, markers: Markers, log: TraceLog, every_step: bool) -> None:
         self._ring, self._markers, self._log, self._every_step = ring, markers, log, every_step
-        self.inbox: deque[Stay | Departure] = deque()
+        self.inbox: deque[SlotTenure | RequestEnd] = deque()
         self.requests_dropped = 0  # moved by the worker's thread
-        self._offered = self._taken = 0
-        self._stays: list[Stay] = []
-        self._departures: deque[Departure] = deque()
-        self._now = self._last_sweep = time.monotonic()
+        self._size_offered = 0  # moved by the worker's thread
+        self._size_taken = 0
+        self._tenures: list[SlotTenure] = []
+        self._ends: deque[RequestEnd] = deque()
+        self._round_time = self._sweep_time = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="markertrace-writer", daemon=True)
 
-    def offer(self, stay: Stay) -> bool:
-        """Called on the worker's thread."""
-        queued = self._offered - self._taken
-        if queued > QUEUE_LIMIT or (queued > STALLED_QUEUE_LIMIT and time.monotonic() - self._now > STALLED_S):
+    def offer(self, tenure: SlotTenure) -> bool:
+        """Queue a tenure, on the worker's thread. False if too much is waiting already."""
+        queued = self._size_offered - self._size_taken
+        if queued > MAX_QUEUED:
             return False
-        self._offered += stay.weight
-        self.inbox.append(stay)
+        if queued > MAX_QUEUED_IN_A_STALL and time.monotonic() - self._round_time > STALL_S:
+            return False
+        self._size_offered += tenure.queued_size
+        self.inbox.append(tenure)
         return True
 
     def start(self) -> None:
@@ -55,7 +64,7 @@ class Writer:
     @property
     def period_s(self) -> float:
         """Each round visits every live request, so a busy server gets fewer rounds of more steps."""
-        return min(0.5 + 0.002 * len(self._stays), 1.0)
+        return min(0.5 + 0.002 * len(self._tenures), 1.0)
 
     def _run(self) -> None:
         while not self._stopping.wait(self.period_s):
@@ -63,115 +72,118 @@ class Writer:
         self.drain(everything=True)
 
     def drain(self, everything: bool = False) -> None:
-        self._now = time.monotonic()
+        """One round. With `everything`, no token is held back for a fuller piece."""
+        self._round_time = time.monotonic()
         try:
             self._read_slabs()
-            if self._ring.tail % self._ring.capacity == 0:
+            if self._ring.tail % self._ring.capacity == 0:  # a read stops at the buffer's end
                 self._read_slabs()
-            while self._departures and self._departures[0].at <= self._ring.tail:
-                departure = self._departures.popleft()
-                self._close(departure.request, departure.cause)
-            tail = self._ring.tail
-            self._stays = [stay for stay in self._stays if stay.until > tail and not stay.request.closed]
-            if everything or self._now - self._last_sweep >= 1:
+            self._end_what_is_due()
+            if everything or self._round_time - self._sweep_time >= SWEEP_EVERY_S:
                 self._sweep(everything)
         except Exception as error:
-            for stay in self._stays:
-                stay.request.tokens.clear()
-                self._close(stay.request, f"fault in the writer: {error!r}")
+            for tenure in self._tenures:
+                del tenure.request.held_tokens[:]
+                self._close(tenure.request, f"fault in the writer: {error!r}")
         self._log.flush(self.requests_dropped)
 
     def _read_slabs(self) -> None:
-        base = self._ring.tail
+        first_number = self._ring.tail
         slabs = self._ring.pop()
-        # Read after the slabs, so that the stay of every one of them is known.
+        self._read_inbox()  # after the slabs, so that the tenure of every one of them is known
+        if len(slabs) and self._tenures:
+            self._take(collate(slabs, first_number, self._tenures))
+
+    def _read_inbox(self) -> None:
         while self.inbox:
             item = self.inbox.popleft()
-            if isinstance(item, Departure):
-                self._departures.append(item)
+            if isinstance(item, RequestEnd):
+                self._ends.append(item)
             else:
                 self._begin(item)
-        if len(slabs) and self._stays:
-            self._take(Collated(slabs, base, self._stays))
 
-    def _begin(self, stay: Stay) -> None:
-        request = stay.request
-        self._taken += stay.weight
-        self._stays.append(stay)
-        stay.known_length = stay.prefill_length
+    def _begin(self, tenure: SlotTenure) -> None:
+        request = tenure.request
+        self._size_taken += tenure.queued_size
+        self._tenures.append(tenure)
+        tenure.known_length = tenure.prefill_length
         if not request.name:
             request.name, request.length = request_name(request.client_id), request.prompt_length
             try:
-                self._log.write_json(request, "request", describe(stay, self._markers))
+                self._log.write(request, describe_request(tenure, self._markers))
             except Exception as error:
                 self._close(request, f"fault while describing it: {error!r}")
-        stay.prefill, stay.params = (), None
+        tenure.prefill, tenure.params = (), None
 
     def _take(self, collated: Collated) -> None:
-        tokens, seen, now = collated.tokens, collated.seen, self._now
-        for stay, first, last, begin, end, first_store, last_store, explained in collated.shares:
-            request = stay.request
+        """Give each request its part. This loop runs for every live request in every round."""
+        token_bytes, token_size = collated.tokens.tobytes(), collated.tokens.itemsize
+        observations, now = collated.observations, self._round_time
+        for part in collated.per_request:
+            tenure, first_slab, end_slab, first_token, end_token, first_store, end_store, consistent = part
+            request = tenure.request
             if request.closed:
                 continue
-            if request.writing is not stay:
-                self._enter(stay)
-            if not explained:
+            if request.tenure_being_written is not tenure:
+                self._enter(tenure)
+            if not consistent:
                 self._close(request, "its length changed outside the steps that were observed")
                 continue
-            if first_store < last_store:
-                stores = collated.stores[first_store:last_store]
-                for store in stores:
-                    store[0] += request.steps + 1 - first
-                self._log.write_json(request, "stores", stores)
+            if first_store < end_store:
+                self._log.write(request, collated.stores(part, request.steps))
             if self._every_step:
-                self._log.write_json(request, "steps", list(collated.steps(first, last, request.steps)))
-            if not request.tokens:
-                request.waiting_since = now
-            request.tokens += tokens[begin:end]
-            request.seen += seen[begin:end]
-            request.steps += last - first
-            request.length = stay.known_length = stay.known_length + end - begin
-            request.last_commit = now
-            if len(request.tokens) >= TOKENS_IN_A_PIECE:
-                self._write_commits(request, keep_part=True)
+                self._log.write(request, collated.steps(part, request.steps))
+            if not request.held_tokens:
+                request.held_since = now
+            request.held_tokens.frombytes(token_bytes[first_token * token_size : end_token * token_size])
+            request.held_observations += observations[first_token:end_token]
+            request.steps += end_slab - first_slab
+            tenure.known_length += end_token - first_token
+            request.length = tenure.known_length
+            request.last_commit_time = now
+            while len(request.held_tokens) >= TOKENS_IN_A_PIECE:
+                self._write_piece(request)
 
-    def _enter(self, stay: Stay) -> None:
-        """At a stay's first slab, by when all the slabs of the stay before it have been read."""
-        request = stay.request
-        if request.writing or stay.prefill_length != request.prompt_length:
-            self._write_commits(request)
-            self._log.write_json(request, "resume", {"at": stay.prefill_length})
-        request.writing = stay
+    def _enter(self, tenure: SlotTenure) -> None:
+        """Called at a tenure's first slab, by when all the slabs of the tenure before it have been read."""
+        request = tenure.request
+        if request.tenure_being_written or tenure.prefill_length != request.prompt_length:
+            self._write_held(request)
+            self._log.write(request, Resume(tenure.prefill_length))
+        request.tenure_being_written = tenure
 
-    def _write_commits(self, request: Request, keep_part: bool = False) -> None:
-        tokens = request.tokens
-        while len(tokens) >= (TOKENS_IN_A_PIECE if keep_part else 1):
-            seen, request.seen = request.seen[:TOKENS_IN_A_PIECE], request.seen[TOKENS_IN_A_PIECE:]
-            body = {"at": request.length - len(tokens), "seen": _runs(seen), "tokens": tokens[:TOKENS_IN_A_PIECE]}
-            self._log.write_json(request, "commit", body)
-            del tokens[:TOKENS_IN_A_PIECE]
-        request.waiting_since = self._now
+    def _write_piece(self, request: Request) -> None:
+        tokens, observations = request.held_tokens, request.held_observations
+        position = request.length - len(tokens)
+        piece = Commit(position, observations[:TOKENS_IN_A_PIECE], tokens[:TOKENS_IN_A_PIECE].tolist())
+        self._log.write(request, piece)
+        del tokens[:TOKENS_IN_A_PIECE]
+        request.held_observations = observations[TOKENS_IN_A_PIECE:]
+        request.held_since = self._round_time
+
+    def _write_held(self, request: Request) -> None:
+        while request.held_tokens:
+            self._write_piece(request)
+
+    def _end_what_is_due(self) -> None:
+        """Close the requests, and forget the tenures, whose slabs have all been read."""
+        tail = self._ring.tail
+        while self._ends and self._ends[0].end_slab <= tail:
+            end = self._ends.popleft()
+            self._close(end.request, end.cause)
+        self._tenures = [tenure for tenure in self._tenures if tenure.end_slab > tail and not tenure.request.closed]
 
     def _sweep(self, everything: bool) -> None:
-        """A crash or a kill should lose only a request's last moments."""
-        self._last_sweep = now = self._now
-        for stay in self._stays:
-            request = stay.request
-            if everything or now - request.last_commit > IDLE_FLUSH_S or now - request.waiting_since > LONGEST_HOLD_S:
-                self._write_commits(request)
+        """Write tokens that have waited too long, so that a crash or a kill loses only a request's last moments."""
+        self._sweep_time = now = self._round_time
+        for tenure in self._tenures:
+            request = tenure.request
+            if everything or now - request.last_commit_time > MAX_IDLE_S or now - request.held_since > MAX_HOLD_S:
+                self._write_held(request)
 
     def _close(self, request: Request, cause: str) -> None:
         if request.closed or not request.name:
             return
-        self._write_commits(request)
-        if cause:
-            self._log.write_json(request, "lost", {"cause": cause[:300]})
-        else:
-            self._log.write_json(request, "end", {"length": request.length, "steps": request.steps})
-        request.closed, request.writing = True, None
-
-
-@functools.lru_cache(maxsize=256)
-def _runs(letters: bytes) -> str:
-    """LLLFLL as 3LF2L."""
-    return _RUN.sub(lambda run: b"%d%s" % (len(run[0]), run[1]), letters).decode()
+        self._write_held(request)
+        self._log.write(request, Lost(cause[:MAX_CAUSE]) if cause else End(request.length, request.steps))
+        request.closed, request.tenure_being_written = True, None

@@ -10,8 +10,8 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.absent_gpu import Driver
 from markertrace.format.header import Markers
+from markertrace.runtime_patches.runners.v2_observer import Observer
 from markertrace.runtime_patches.tracer.layout import SKIPPED, Shape
-from markertrace.runtime_patches.tracer.observer import Observer
 
 
 def exercise(rows, ids):

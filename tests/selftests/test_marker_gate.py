@@ -6,9 +6,9 @@ import torch
 
 from markertrace.errors import MarkertraceError
 from markertrace.format.header import Markers
+from markertrace.runtime_patches.runners.v2_observer import Observer
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
-from markertrace.runtime_patches.tracer.observer import Observer
 from markertrace.selftests import gates, marker_cases, marker_gate
 from markertrace.selftests.results import GateResult
 from markertrace.selftests.witness import Witness
@@ -71,7 +71,7 @@ def test_an_observer_that_changes_a_token(device, monkeypatch):
     def overwrite(self, slots, tokens, counts):
         self._states.all_token_ids.gpu[int(slots[0]), int(self._states.total_len.gpu[slots[0]]) - 1] = 99
 
-    monkeypatch.setattr("markertrace.runtime_patches.tracer.tracer.Tracer.commit", overwrite)
+    monkeypatch.setattr("markertrace.runtime_patches.runners.v2_tracer.V2Tracer.commit", overwrite)
     assert "tracing changed the tokens from [20] to [99]" in failure(device)
 
 

@@ -6,8 +6,8 @@ import torch
 
 from markertrace.analyzers.analysis import analyze
 from markertrace.format.header import Markers
+from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
-from markertrace.runtime_patches.tracer.tracer import Tracer
 from markertrace.selftests.rig import Rig
 from markertrace.selftests.round_trip import rig_log
 
@@ -20,7 +20,7 @@ class Traced:
         self.folder, self.device = folder, device
         self.rig = Rig(device, markers, Shape(4, 4, vocabulary, 512))
         self.log = rig_log(folder / "trace", markers, device.type)
-        self.tracer = self.rig.tracer = Tracer(self.rig.sampler, markers, self.rig.shape, self.log, every_step)
+        self.tracer = self.rig.tracer = V2Tracer(self.rig.sampler, markers, self.rig.shape, self.log, every_step)
         self.prompts, self.outputs = {}, {}
 
     def add(self, name, budget, prompt=(OPEN, R), **settings):

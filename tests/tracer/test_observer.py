@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from markertrace.format.header import Markers
-from markertrace.runtime_patches.tracer.observer import scratch_stride
+from markertrace.runtime_patches.runners.v2_observer import scratch_stride
 from tests.tracer.rigs import CLOSE, OPEN, R, Traced
 
 

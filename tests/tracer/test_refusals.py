@@ -13,6 +13,11 @@ def test_the_non_triton_cpu_runner_and_sampler_are_refused_by_name(device):
         refusals.check_runner(object.__new__(StandaloneCPUModelRunner))
 
 
+def test_any_other_runner_is_refused_as_v1():
+    with pytest.raises(Refused, match=r"V1 model runner \(builtins.object\).*VLLM_USE_V2_MODEL_RUNNER=1"):
+        refusals.check_runner(object())
+
+
 def test_a_runner_that_samples_in_its_own_way_is_refused(device):
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -36,6 +41,7 @@ def test_a_sampler_that_a_model_swaps_in_is_refused():
         ("model_config", {"is_diffusion": True}, "Diffusion"),
         ("reasoning_config", {"reasoning_end_token_ids": None}, "--reasoning-parser"),
         ("parallel_config", {"prefill_context_parallel_size": 2}, "Prefill context"),
+        ("parallel_config", {"enable_elastic_ep": True}, "Elastic expert parallelism"),
     ],
 )
 def test_settings_that_cannot_be_traced_are_refused_by_name(part, setting, said):
@@ -50,3 +56,10 @@ def test_settings_that_cannot_be_traced_are_refused_by_name(part, setting, said)
     vars(getattr(config, part)).update(setting)
     with pytest.raises(Refused, match=said):
         refusals.check_config(config)
+
+
+def test_vllm_still_has_the_name_that_elastic_expert_parallelism_is_refused_by(device):
+    """Older releases lack the setting, so the refusal would pass in silence if it were renamed."""
+    from vllm.config import ParallelConfig
+
+    assert ParallelConfig().enable_elastic_ep is False

@@ -9,6 +9,7 @@ import torch
 
 from markertrace.analyzers.logs import server_starts, trace_lines
 from markertrace.format import records
+from markertrace.format.bodies import Commit, End
 from markertrace.format.names import request_name
 from markertrace.runtime_patches.tracer import ring, writer
 from markertrace.runtime_patches.tracer.layout import FIELDS, NOT_ARRIVED, Shape
@@ -65,7 +66,7 @@ def test_a_stalled_disk_never_stalls_a_step_and_costs_only_the_requests_it_drops
 
 
 def test_the_queue_of_new_requests_is_bounded(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "QUEUE_LIMIT", 1)
+    monkeypatch.setattr(writer, "MAX_QUEUED", 1)
     traced = Traced(device, tmp_path)
     traced.add("queued", 1)
     traced.add("refused", 1)
@@ -99,7 +100,7 @@ def test_a_full_disk_costs_only_the_requests_whose_lines_it_drops(device, tmp_pa
 def test_under_a_cap_the_oldest_files_go_and_each_that_stays_has_its_header(tmp_path):
     log = rig_log(tmp_path, MARKERS, "cpu", max_bytes=1 << 20)
     for serial in range(4000):
-        log.write_json(Request("id", serial, 0, name="id"), "commit", {"tokens": list(range(200))})
+        log.write(Request("id", serial, 0, name="id"), Commit(0, "L" * 200, list(range(200))))
         log.flush()
     files = sorted(tmp_path.iterdir())
     assert 3 << 18 <= sum(file.stat().st_size for file in files) <= 1 << 20
@@ -110,7 +111,7 @@ def test_a_file_that_an_operator_deletes_is_begun_again(tmp_path):
     log = rig_log(tmp_path, MARKERS, "cpu")
     next(tmp_path.iterdir()).unlink()
     for serial in range(2):
-        log.write_json(Request("id", serial, 0, name="id"), "end", {})
+        log.write(Request("id", serial, 0, name="id"), End(0, 0))
         log.flush()
     assert server_starts([tmp_path])[0].reasons == []
 

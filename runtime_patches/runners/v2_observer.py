@@ -1,4 +1,4 @@
-"""The device side: sees the stock kernel's own stores, and leaves a slab for each request of a step."""
+"""The device's side of tracing the V2 runner: sees the budget's own stores, and leaves a slab for each request."""
 
 from __future__ import annotations
 

@@ -14,9 +14,11 @@ from markertrace.runtime_patches.runners import refusals, v2_hooks
 from markertrace.runtime_patches.tracer.header import header_of, markers_of, shape_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.settings import Settings
+from markertrace.selftests import gates
+from markertrace.selftests.results import SelftestReceipt
 
-#: Longer than both gates' limits together.
-RANK_WAIT = datetime.timedelta(seconds=420)
+#: How far apart ranks may be in all but the gates, such as in importing vLLM from a slow disk.
+RANK_SKEW_S = 420.0
 
 
 def start(worker: Any) -> None:
@@ -36,17 +38,14 @@ def _start(worker: Any) -> None:
     refusals.check_runner(worker.model_runner)
     refusals.check_config(worker.vllm_config)
     build = describe_installed_build()
-    _wait_for_ranks("Set MARKERTRACE=1 on every node.")
+    _wait_for_ranks(RANK_SKEW_S, "Set MARKERTRACE=1 on every node.")
     if worker.model_runner.is_last_pp_rank:  # no other stage samples
         _start_sampling_rank(worker, settings, build)
-    _wait_for_ranks("Its own message says why.")
+    _wait_for_ranks(RANK_SKEW_S + gates.LONGEST_RUN_S, "Its own message says why.")
 
 
 def _start_sampling_rank(worker: Any, settings: Settings, build: Build) -> None:
     from vllm.distributed import get_tp_group
-
-    # The gates come in here, and not at the top, because they are built on the tracer.
-    from markertrace.selftests.gates import GateOptions, SelftestReceipt, run
 
     group, runner = get_tp_group(), worker.model_runner
     process = process_identity(group.broadcast_object(os.urandom(4).hex()), group.rank_in_group)
@@ -59,8 +58,8 @@ def _start_sampling_rank(worker: Any, settings: Settings, build: Build) -> None:
         sys.stdout.flush()
         os._exit(1)  # the worker's own thread is the one that hangs
 
-    options = GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate)
-    receipt = run(runner.device, build, options, timed_out)
+    options = gates.GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate)
+    receipt = gates.run(runner.device, build, options, timed_out)
     if receipt.failure:
         log.announce(receipt.to_json(), None)
         raise Refused(receipt.failure)
@@ -72,14 +71,15 @@ def _start_sampling_rank(worker: Any, settings: Settings, build: Build) -> None:
     v2_hooks.install(worker, markers, shape, log, settings.detail == "steps")
 
 
-def _wait_for_ranks(advice: str) -> None:
+def _wait_for_ranks(seconds: float, advice: str) -> None:
     import torch
     from vllm.distributed import get_world_group
 
     world = get_world_group()
     if world.world_size > 1:
+        limit = datetime.timedelta(seconds=seconds)
         try:
-            torch.distributed.monitored_barrier(world.cpu_group, RANK_WAIT, wait_all_ranks=True)
+            torch.distributed.monitored_barrier(world.cpu_group, limit, wait_all_ranks=True)
         except ValueError:  # not a plain Gloo group, so it cannot be given a time limit
             world.barrier()
         except RuntimeError:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-import importlib
-import threading
-import time
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +10,25 @@ from typing import Any
 import torch
 
 from markertrace.errors import MarkertraceError
-from markertrace.format.header import FAILED, PASSED, WAIVED, Build, Device, Markers
+from markertrace.format.header import FAILED, PASSED, WAIVED, Build, Markers
 from markertrace.runtime_patches.tracer.layout import Shape
-from markertrace.selftests import interpreter, marker_gate, sampling_gate
-from markertrace.selftests.results import CaseResult, GateResult, SelftestReceipt
-from markertrace.selftests.witness import Witness
+from markertrace.selftests import devices, interpreter, marker_gate, sampling_gate
+from markertrace.selftests.devices import MemoryMeter
+from markertrace.selftests.results import COMPILE_LIMIT_S, CaseResult, GateResult, SelftestReceipt
+from markertrace.selftests.watchdog import Watchdog
+from markertrace.selftests.witness import Witness, WitnessFault
 
-__all__ = ["GateOptions", "SelftestReceipt", "run"]
-
+#: Seconds, not counting compilation, and bytes of tensors.
 MARKER_LIMITS = (120.0, 64 << 20)
 SAMPLING_LIMITS = (180.0, 1 << 30)
+#: By then `run` has returned or timed out.
+LONGEST_RUN_S = MARKER_LIMITS[0] + SAMPLING_LIMITS[0] + 2 * COMPILE_LIMIT_S
+
 _CHECK_THE_DEVICE = "Check that the device is idle and healthy, and that its driver fits this torch and triton."
+_HELP_THE_COMPILER = (
+    "Give each rank a CPU core, or shorten reasoning_end_str: the time grows with the cube of its tokens. "
+    "What did compile is cached, so a second start gets further."
+)
 
 
 @dataclass(frozen=True)
@@ -40,68 +45,78 @@ def run(
     device: Any, build: Build, options: GateOptions, timed_out: Callable[[SelftestReceipt], None]
 ) -> SelftestReceipt:
     """A hung kernel cannot be interrupted, so `timed_out` is called on another thread and must end the process."""
-    on_cuda = device.type == "cuda" and not interpreter.is_active()
-    if not on_cuda:
-        if device.type != "cpu" or not interpreter.is_active():
-            raise MarkertraceError(
-                f"The gates run on CUDA, or on a CPU with TRITON_INTERPRET=1. This is {device.type}, with "
-                f"TRITON_INTERPRET {'set' if interpreter.is_active() else 'unset'}. Change one, or unset MARKERTRACE."
-            )
-        interpreter.prepare()
-        interpreter.route_top_p_as_on_cuda()
-    gates = GateResult("marker", *MARKER_LIMITS), GateResult("sampling", *SAMPLING_LIMITS)
-    receipt = SelftestReceipt(_describe(device), build, *gates)
+    _prepare(device)
+    marker, sampling = GateResult("marker", *MARKER_LIMITS), GateResult("sampling", *SAMPLING_LIMITS)
+    receipt = SelftestReceipt(devices.describe(device), build, marker, sampling)
 
     def give_up() -> None:
         timed_out(receipt)
 
-    def marker_cases() -> Iterator[CaseResult]:
-        witness = Witness(device)  # it compiles and loads a kernel, so it too is under the time limit
-        receipt.witness = witness.facts
-        if options.require_cupy and not witness.present:
-            raise MarkertraceError(
-                f"CuPy is required, but {witness.facts['reason']}. It needs a GPU, the extra cuda12 or cuda13, "
-                "and a home folder or CUPY_CACHE_DIR that it can write."
-            )
-        yield from marker_gate.run(receipt.marker, device, options.markers, options.shape, witness)
-
-    _run_gate(receipt.marker, marker_cases(), device, give_up)
-    if options.waive_sampling:
-        receipt.sampling.status = WAIVED
-    elif receipt.marker.status == PASSED:
-        _run_gate(receipt.sampling, sampling_gate.run(receipt.sampling, device, build), device, give_up)
+    receipt.free_bytes_before = devices.free_bytes(device)
+    with contextlib.nullcontext() if interpreter.is_active() else devices.kernels_cached_beside_vllms():
+        _run_gate(marker, _marker_cases(receipt, device, options), device, give_up)
+        if options.waive_sampling:
+            sampling.status = WAIVED
+        elif marker.status == PASSED:
+            _run_gate(sampling, sampling_gate.run(sampling, device, build), device, give_up)
+    if receipt.status == PASSED:  # after a fault, the device may refuse every call
+        receipt.free_bytes_after = devices.free_bytes(device)
     return receipt
 
 
-def _describe(device: Any) -> Device:
-    if device.type != "cuda":
-        return {"type": "cpu", "name": "Triton's interpreter", "uuid": None}
-    properties = torch.cuda.get_device_properties(device)
-    capability = f"{properties.major}.{properties.minor}"
-    uuid = f"GPU-{properties.uuid}"
-    return Device(type="cuda", index=device.index, name=properties.name, uuid=uuid, capability=capability)
+def _prepare(device: Any) -> None:
+    if device.type == "cuda" and not interpreter.is_active():
+        return
+    if device.type != "cpu" or not interpreter.is_active():
+        raise MarkertraceError(
+            f"The gates run on CUDA, or on a CPU with TRITON_INTERPRET=1. This is {device.type}, with "
+            f"TRITON_INTERPRET {'set' if interpreter.is_active() else 'unset'}. Change one, or unset MARKERTRACE."
+        )
+    interpreter.prepare()
+    interpreter.route_top_p_as_on_cuda()
+
+
+def _marker_cases(receipt: SelftestReceipt, device: Any, options: GateOptions) -> Iterator[CaseResult]:
+    """CuPy is optional, so if it fails, the gate begins again without it."""
+    witness = Witness(device)  # it compiles and loads a kernel, so it too is under the time limits
+    try:
+        yield from _witnessed_cases(receipt, device, options, witness)
+    except WitnessFault:
+        receipt.marker.cases.clear()
+    else:
+        return
+    # Not in the handler, where the traceback would keep the first attempt's tensors alive.
+    devices.give_back_memory(device)
+    yield from _witnessed_cases(receipt, device, options, witness)
+
+
+def _witnessed_cases(
+    receipt: SelftestReceipt, device: Any, options: GateOptions, witness: Witness
+) -> Iterator[CaseResult]:
+    receipt.witness = witness.facts
+    if witness.failed:
+        receipt.device["cupy_failed"] = True
+    if options.require_cupy and not witness.present:
+        raise MarkertraceError(
+            f"CuPy is required, but {witness.facts['reason']}. It needs a GPU, the extra cuda12 or cuda13, "
+            "and a home folder or CUPY_CACHE_DIR that it can write."
+        )
+    return marker_gate.run(receipt.marker, device, options.markers, options.shape, witness)
 
 
 def _run_gate(gate: GateResult, cases: Iterable[CaseResult], device: Any, give_up: Callable[[], None]) -> None:
-    def expire() -> None:
-        gate.status, gate.seconds = FAILED, gate.limit_s
-        gate.cases.insert(0, CaseResult(gate.running, f"it did not finish in {gate.limit_s:g} s", _CHECK_THE_DEVICE))
+    def expire(compiling: bool) -> None:
+        gate.status = FAILED
+        gate.cases.insert(0, _timed_out_case(gate, compiling))
         give_up()
 
-    watchdog = threading.Timer(gate.limit_s, expire)
-    watchdog.daemon = True
-    started = time.monotonic()
-    watchdog.start()
     try:
-        meter = MemoryMeter(device)
-        gate.cases += cases
-        gate.peak_bytes = meter.peak()
-        _give_back_memory(device)
-        if gate.peak_bytes is not None and gate.peak_bytes > gate.limit_bytes:
-            problem = f"its tensors peaked at {gate.peak_bytes >> 20} MiB, above the limit of {gate.limit_bytes >> 20}"
-            gate.cases.append(
-                CaseResult("memory", problem, "Run `markertrace patch check`: this sampler is not as listed.")
-            )
+        with Watchdog(gate, expire):
+            meter = MemoryMeter(device)
+            for case in cases:
+                gate.cases.append(case)
+            gate.peak_bytes = meter.peak()
+            devices.give_back_memory(device)
     except MarkertraceError:
         raise
     except Exception as error:
@@ -109,40 +124,27 @@ def _run_gate(gate: GateResult, cases: Iterable[CaseResult], device: Any, give_u
             raise MarkertraceError(f"The {gate.name} gate cannot run here: {error!s:.300}. {advice}") from None
         fix = f"Run `markertrace patch check` on this vLLM. {_CHECK_THE_DEVICE}"
         gate.cases.append(CaseResult(gate.running, f"it raised {error!r:.400}", fix))
-    finally:
-        watchdog.cancel()
-        watchdog.join()
-    gate.seconds = time.monotonic() - started
+    if gate.peak_bytes is not None and gate.peak_bytes > gate.limit_bytes:
+        problem = f"its tensors peaked at {gate.peak_bytes >> 20} MiB, above the limit of {gate.limit_bytes >> 20}"
+        fix = "Run `markertrace patch check`: this sampler is not as listed."
+        gate.cases.append(CaseResult("memory", problem, fix))
     gate.status = FAILED if gate.failure else PASSED
 
 
+def _timed_out_case(gate: GateResult, compiling: bool) -> CaseResult:
+    if compiling:
+        problem = f"compiling its kernels did not finish in {gate.compile_limit_s:g} s"
+        return CaseResult(gate.running, problem, _HELP_THE_COMPILER)
+    problem = f"it did not finish in {gate.limit_s:g} s, not counting {gate.compile_seconds:.0f} s of compiling"
+    return CaseResult(gate.running, problem, _CHECK_THE_DEVICE)
+
+
 def _advice_for_the_machine(error: Exception) -> str:
-    """Some faults say nothing about vLLM."""
+    """The way out of a fault that says nothing about vLLM. Nothing for any other."""
     if isinstance(error, torch.OutOfMemoryError):
         return "Free about 1 GiB on the device."
     if "C compiler" in str(error):
         return "Triton builds its launcher with one: install gcc and Python's headers."
-    return "Check that TMPDIR and TRITON_CACHE_DIR can be written." if isinstance(error, OSError) else ""
-
-
-class MemoryMeter:
-    """Tensor memory above what the device held at the start."""
-
-    def __init__(self, device: Any) -> None:
-        self._device, self._before = device, None
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-            self._before = torch.cuda.memory_allocated(device)
-
-    def peak(self) -> int | None:
-        return None if self._before is None else int(torch.cuda.max_memory_allocated(self._device) - self._before)
-
-
-def _give_back_memory(device: Any) -> None:
-    """vLLM sizes its cache from what is free."""
-    top_p = importlib.import_module("vllm.v1.sample.ops.topk_topp_triton")
-    for name in ("_TRITON_BUFFER_CACHE", "_TRITON_TABLE_CACHE", "_TRITON_SPLIT_CACHE"):
-        getattr(top_p, name, {}).clear()
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    if isinstance(error, OSError):
+        return "Check that TMPDIR can be written, and TRITON_CACHE_DIR if it is set."
+    return ""

@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 from xml.etree import ElementTree
 
+from markertrace.format.header import CPU, Device
 from markertrace.text import printable
+
+_COUNTED_TAGS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def junit_xml(document: dict[str, Any]) -> bytes:
@@ -15,19 +18,22 @@ def junit_xml(document: dict[str, Any]) -> bytes:
     for device in document["not_tested"]:
         _case(_suite(root, device, 0), "both gates", "skipped", "not tested")
     for receipt in document["devices"]:
-        device = f"cuda:{receipt['device']['index']}" if receipt["device"]["type"] == "cuda" else "cpu interpreter"
         for name in ("marker", "sampling"):
-            gate = receipt[name]
-            suite = _suite(root, f"{name} gate on {device}", gate["seconds"])
-            for case in gate["cases"]:
-                _case(suite, case["name"], None if case["passed"] else "failure", case.get("problem", ""))
-            if not gate["cases"]:
-                _case(suite, f"{name} gate", "skipped", gate["status"].replace("_", " "))
+            _add_gate(root, name, receipt[name], receipt["device"])
     for element in (*root, root):
-        for count, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        for count, tag in _COUNTED_TAGS.items():
             element.set(count, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def _add_gate(root: ElementTree.Element, name: str, gate: dict[str, Any], device: Device) -> None:
+    place = "cpu interpreter" if device["type"] == CPU else f"{device['type']}:{device['index']}"
+    suite = _suite(root, f"{name} gate on {place}", gate["seconds"])
+    for case in gate["cases"]:
+        _case(suite, case["name"], None if case["passed"] else "failure", case.get("problem", ""))
+    if not gate["cases"]:
+        _case(suite, f"{name} gate", "skipped", gate["status"].replace("_", " "))
 
 
 def _suite(root: ElementTree.Element, name: str, seconds: float) -> ElementTree.Element:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from markertrace.format.header import FAILED, PASSED, WAIVED, Build, Device, SelftestSummary
+from markertrace.format.header import CPU, FAILED, PASSED, ROCM, WAIVED, Build, Device, SelftestSummary
 
 SCHEMA = "markertrace-selftest/1"
 NOT_RUN = "not_run"
+#: For each gate. With a core to itself and an empty cache, a gate compiles for about half a minute.
+COMPILE_LIMIT_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,15 @@ class GateResult:
     limit_bytes: int
     status: str = NOT_RUN
     cases: list[CaseResult] = field(default_factory=list)
-    seconds: float = 0.0
+    compile_limit_s: float = COMPILE_LIMIT_S
+    running_seconds: float = 0.0  # all but compiling
+    compile_seconds: float = 0.0
     peak_bytes: int | None = None  # measured on CUDA only
     running: str = "set-up"  # the case that a hang or an exception is put down to
+
+    @property
+    def seconds(self) -> float:
+        return self.running_seconds + self.compile_seconds
 
     @property
     def failure(self) -> str:
@@ -54,8 +62,13 @@ class GateResult:
         return {
             "status": self.status,
             "seconds": round(self.seconds, 2),
+            "compile_seconds": round(self.compile_seconds, 2),
             "peak_tensor_bytes": self.peak_bytes,
-            "limits": {"seconds": self.limit_s, "tensor_bytes": self.limit_bytes},
+            "limits": {
+                "seconds": self.limit_s,
+                "compile_seconds": self.compile_limit_s,
+                "tensor_bytes": self.limit_bytes,
+            },
             "cases": [case.to_json() for case in self.cases],
         }
 
@@ -69,6 +82,8 @@ class SelftestReceipt:
     marker: GateResult
     sampling: GateResult
     witness: dict[str, Any] = field(default_factory=lambda: {"present": False, "reason": "it did not start"})
+    free_bytes_before: int | None = None
+    free_bytes_after: int | None = None
 
     @property
     def failure(self) -> str:
@@ -82,8 +97,12 @@ class SelftestReceipt:
     @property
     def headline(self) -> str:
         gates = f"marker gate {self.marker.status}, sampling gate {self.sampling.status}".replace("_", " ")
-        unlisted = ", an unlisted build" if self.build.unlisted else ""
-        return f"{gates} on {_place(self.device)}{unlisted}"
+        clauses = [f"{gates} on {place_of(self.device)}"]
+        if self.device.get("cupy_failed"):
+            clauses.append("with no witness as CuPy failed")
+        if self.build.unlisted:
+            clauses.append("an unlisted build")
+        return ", ".join(clauses)
 
     def summary(self) -> SelftestSummary:
         return SelftestSummary(
@@ -101,13 +120,20 @@ class SelftestReceipt:
             "summary": self.headline,
             "device": self.device,
             "cupy": self.witness,
+            "free_bytes": {"before": self.free_bytes_before, "after": self.free_bytes_after},
             "build": self.build.to_json(),
             "marker": self.marker.to_json(),
             "sampling": self.sampling.to_json(),
         }
 
 
-def _place(device: Device) -> str:
-    if device["type"] == "cpu":
+def place_of(device: Device) -> str:
+    """Where kernels ran, in words that cannot be taken for more than they are."""
+    if device["type"] == CPU:
         return "the CPU interpreter, not CUDA"
-    return f"cuda:{device['index']} ({device['name']})"
+    place = f"{device['type']}:{device['index']} ({device['name']})"
+    if device["type"] == ROCM:
+        return f"{place}, which is ROCm and not CUDA (markertrace is untested there)"
+    if device.get("confidential_compute"):
+        return f"{place} under Confidential Computing, where a traced step waits for the device"
+    return place

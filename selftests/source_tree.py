@@ -26,6 +26,7 @@ import torch
 
 FROM_THE_WHEEL = (
     "vllm.envs",
+    "vllm.third_party.pynvml",
     "vllm.utils.math_utils",
     "vllm.model_executor.warmup.jit_warmup*",
     "vllm.v1.outputs",

@@ -14,6 +14,8 @@ from markertrace.strict_json import field, optional, require, strings, token_ids
 
 MAX_RANKS = 4096
 PASSED, FAILED, WAIVED = "passed", "failed", "waived"
+#: Types of device. A CPU runs the kernels in Triton's interpreter.
+CUDA, ROCM, CPU = "cuda", "rocm", "cpu"
 #: A selftest's receipt begins with its status, so that a failure shows even where its later lines are lost.
 FAILED_SELFTEST_PREFIX = b'{"status":"failed"'
 
@@ -52,6 +54,9 @@ class Device(TypedDict, total=False):
     name: str
     uuid: str | None
     capability: str
+    hip: str  # on ROCm, its version
+    confidential_compute: bool | None  # on CUDA; None if the driver does not say
+    cupy_failed: bool
 
 
 @dataclass(frozen=True, kw_only=True)

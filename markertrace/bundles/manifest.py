@@ -12,18 +12,18 @@ import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
 
-MANIFEST, SUMS, README = "manifest.json", "SHA256SUMS", "README.md"
+#: For a file that is read whole, such as a manifest, a receipt or run.json.
 MAX_INDEX_BYTES = 64 << 20
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,150}"
-#: Cannot leave the folder, start like a flag, or need quoting in a shell or in SHA256SUMS.
+#: The name of a file in a bundle. It cannot leave the folder, start like a flag, or need quoting.
 MEMBER = rf"(?:{_PART}/){{0,3}}{_PART}"
 Member = Annotated[str, msgspec.Meta(pattern=rf"\A{MEMBER}\Z")]
 Sha256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 T = TypeVar("T")
 
 
-class Entry(msgspec.Struct, frozen=True):
+class SealedFile(msgspec.Struct, frozen=True):
     path: Member
     role: str
     sha256: Sha256
@@ -40,24 +40,21 @@ class Analysis(msgspec.Struct, frozen=True):
     startup_logs: list[Member]
     responses: list[Member]
     requests: list[Member]
-    #: How many there are, for marker-trace/v1, which does not say.
+    #: How many ranks the server had. Only marker-trace/v1 needs it, as its records do not say.
     ranks: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, tag_field="schema", tag="markertrace-bundle/1"):
     """manifest.json, or manifest.N.json for what was added later."""
 
-    files: list[Entry]
+    files: list[SealedFile]
     labels: list[str] = []
     analyses: list[Analysis] = []
     previous_sha256: Sha256 | None = None
 
 
-def manifest_name(number: int) -> str:
-    return MANIFEST if number == 1 else f"manifest.{number}.json"
-
-
 def encode(document: object) -> bytes:
+    """A typed document in the form that `read_document` reads back."""
     return msgspec.json.format(msgspec.json.encode(document), indent=2) + b"\n"
 
 
@@ -84,7 +81,11 @@ def read_document(folder: Path, name: str, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(read_index(folder, name), type=kind)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise Refused(f"{folder / name} is damaged, or from a newer markertrace: {error}. Get a fresh copy.") from None
+        raise damaged(folder / name, error) from None
+
+
+def damaged(path: Path, error: Exception) -> Refused:
+    return Refused(f"{path} is damaged, or from a newer markertrace: {error}. Get a fresh copy.")
 
 
 def sha256_of(path: Path) -> str:
@@ -92,14 +93,15 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def describe(folder: Path, name: str, role: str) -> Entry:
+def describe(folder: Path, name: str, role: str) -> SealedFile:
     path = member(folder, name)
-    return Entry(name, role, sha256_of(path), path.stat().st_size)
+    return SealedFile(name, role, sha256_of(path), path.stat().st_size)
 
 
 def names_in(folder: Path) -> set[str]:
-    """Everything but real folders. A link is listed, and never followed."""
-    names, pending = set(), [folder]
+    """The name of everything under the folder, less its subfolders. A link is listed, and never followed."""
+    names = set()
+    pending = [folder]
     while pending:
         for path in pending.pop().iterdir():
             if stat.S_ISDIR(path.lstat().st_mode):

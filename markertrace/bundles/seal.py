@@ -2,61 +2,74 @@
 
 from __future__ import annotations
 
-import fcntl
-import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from markertrace.bundles.manifest import MANIFEST, SUMS, Analysis, Manifest, describe, encode, manifest_name, sha256_of
+from markertrace.bundles.layout import MANIFEST, PARTIAL, SUMS, manifest_name
+from markertrace.bundles.manifest import Analysis, Manifest, describe, encode, sha256_of
 from markertrace.bundles.verify import verify
-from markertrace.files import write_new
+from markertrace.files import locked, sync, write_synced
+
+MAX_PLAIN_NAME = 100
 
 
 def seal(folder: Path, roles: Mapping[str, str], labels: Sequence[str], analyses: Sequence[Analysis]) -> None:
     """`roles` has every file in the folder. SHA256SUMS comes last, so a folder that has it is whole."""
-    entries = [describe(folder, name, role) for name, role in sorted(roles.items())]
-    write_new(folder / MANIFEST, encode(Manifest(entries, list(labels), list(analyses))))
-    write_new(folder / SUMS, _sums(folder, [*sorted(roles), MANIFEST]))
+    files = [describe(folder, name, role) for name, role in sorted(roles.items())]
+    _write(folder, MANIFEST, encode(Manifest(files, list(labels), list(analyses))))
+    _write(folder, SUMS, _sums(folder, [*sorted(roles), MANIFEST]))
 
 
 def add(folder: Path, wanted_name: str, role: str, content: bytes) -> str:
-    """Returns the name that the file got: a second review.md becomes review.2.md."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        return _add(folder, wanted_name, role, content)
-    finally:
-        os.close(descriptor)
-
-
-def plain_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", name)[-100:].lstrip(".-") or "file"
-
-
-def _add(folder: Path, wanted_name: str, role: str, content: bytes) -> str:
-    count = len(verify(folder).manifests)
-    name, index = _unused(folder, PurePosixPath(wanted_name)), manifest_name(count + 1)
-    sealed_size = (folder / SUMS).stat().st_size
-    (folder / name).parent.mkdir(exist_ok=True)
-    write_new(folder / name, content)
-    try:
-        previous = sha256_of(folder / manifest_name(count))
-        write_new(folder / index, encode(Manifest([describe(folder, name, role)], previous_sha256=previous)))
-        with (folder / SUMS).open("ab") as sums:
-            sums.write(_sums(folder, [name, index]))
-    except BaseException:
-        os.truncate(folder / SUMS, sealed_size)
-        (folder / index).unlink(missing_ok=True)
-        (folder / name).unlink()
-        raise
+    """Add a file to a sealed bundle, and return the name that it got: a second review.md becomes review.2.md."""
+    with locked(folder, wait=True):
+        manifest_count = len(verify(folder).manifests)
+        name = _unused_name(folder, PurePosixPath(wanted_name))
+        (folder / name).parent.mkdir(exist_ok=True)
+        _write(folder, name, content)
+        try:
+            _extend_seal(folder, name, role, manifest_count)
+        except BaseException:
+            (folder / name).unlink()
+            raise
     return name
 
 
-def _unused(folder: Path, name: PurePosixPath) -> str:
-    later = (name.with_name(f"{name.stem}.{number}{name.suffix}") for number in itertools.count(2))
-    return next(str(each) for each in itertools.chain([name], later) if not os.path.lexists(folder / each))
+def plain_name(name: str) -> str:
+    """Any text as a name that a bundle may hold. A long one keeps its end, where the suffix is."""
+    plain = re.sub(r"[^A-Za-z0-9._-]+", "-", name)
+    return plain[-MAX_PLAIN_NAME:].lstrip(".-") or "file"
+
+
+def _extend_seal(folder: Path, name: str, role: str, manifest_count: int) -> None:
+    """List one more file in a new manifest, and both in SHA256SUMS. If that fails, the seal is left as it was."""
+    previous_sha256 = sha256_of(folder / manifest_name(manifest_count))
+    manifest = Manifest([describe(folder, name, role)], previous_sha256=previous_sha256)
+    new_manifest = manifest_name(manifest_count + 1)
+    sealed_size = (folder / SUMS).stat().st_size
+    try:
+        _write(folder, new_manifest, encode(manifest))
+        with (folder / SUMS).open("ab") as sums:
+            sums.write(_sums(folder, [name, new_manifest]))
+        sync(folder / SUMS)
+    except BaseException:
+        (folder / new_manifest).unlink(missing_ok=True)
+        os.truncate(folder / SUMS, sealed_size)
+        raise
+
+
+def _write(folder: Path, name: str, content: bytes) -> None:
+    write_synced(folder / name, content, folder / PARTIAL)
+
+
+def _unused_name(folder: Path, wanted: PurePosixPath) -> str:
+    name, number = wanted, 1
+    while os.path.lexists(folder / name):
+        number += 1
+        name = wanted.with_name(f"{wanted.stem}.{number}{wanted.suffix}")
+    return str(name)
 
 
 def _sums(folder: Path, names: Iterable[str]) -> bytes:

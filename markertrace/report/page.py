@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import functools
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
-import msgspec
 from markupsafe import Markup
 
 from markertrace import __version__
-from markertrace.bundles.manifest import README, SUMS, member, sha256_of
+from markertrace.analyzers.receipts.entry import Entry
+from markertrace.bundles.layout import README, SUMS, Role
+from markertrace.bundles.manifest import member, sha256_of
 from markertrace.bundles.verify import Bundle, verify
 from markertrace.report import answers, lengths, steps
-from markertrace.report.reading import Opened, open_receipt
-from markertrace.report.schema import Document, Request
-from markertrace.report.spelling import Speller
-from markertrace.report.strip import Piece, strip
+from markertrace.report.outcomes import is_unfinished, outcome_of
+from markertrace.report.reading import OpenedReceipt, open_receipt
+from markertrace.report.schema import ReceiptDocument
+from markertrace.report.strip import StripPiece, strip
 from markertrace.report.summary import Summary, summarise
+from markertrace.report.token_text import TokenText
 from markertrace.text import printable, shorten
 
-MOST_REQUESTS, MOST_RECEIPTS = 40, 20
-_LONGEST_TEXT = 1000
-_README_LINES = 40
+MAX_REQUESTS = 40
+MAX_RECEIPTS = 20
+MAX_TEXT = 1000
+MAX_EVIDENCE_TEXT = 300
+MAX_README_LINES = 40
 
 
 @dataclass(frozen=True)
 class Card:
+    """One request that the page shows in full."""
+
     number: int
-    request: Request
-    strip: list[Piece] | None
+    request: Entry
+    strip: list[StripPiece] | None
     lanes: list[steps.Lane]
 
 
@@ -41,15 +48,15 @@ class Section:
     name: str
     added: bool  # to its bundle, after the run
     sha256: str
-    document: Document
+    document: ReceiptDocument
     answer: answers.Answer
     summary: Summary
-    lengths: list[lengths.Row]
+    lengths: list[lengths.BudgetRow]
     cards: list[Card]
 
 
 @dataclass(frozen=True)
-class Seal:
+class SealFacts:
     """What the page says of a bundle."""
 
     labels: list[str]
@@ -61,52 +68,71 @@ class Seal:
 
 def render(source: Path, tokenizer: str | None = None) -> bytes:
     """`source` is a receipt, or a bundle's folder."""
-    speller, seal = Speller(tokenizer), None
+    token_text = TokenText(tokenizer)
+    seal = None
     if source.is_dir():
         bundle = verify(source)
-        own = [analysis.receipt for analysis in bundle.analyses]
-        names = list(dict.fromkeys([*own, *bundle.with_role("receipt")]))
-        seal, shown = _seal(bundle, len(names)), names[:MOST_RECEIPTS]
-        sections = [
-            _section(open_receipt(member(source, name)), name, name not in own, MOST_REQUESTS // len(shown), speller)
-            for name in shown
-        ]
+        seal = _seal(bundle)
+        sections = _bundle_sections(bundle, token_text)
     else:
-        sections = [_section(open_receipt(source), source.name, False, MOST_REQUESTS, speller)]
+        sections = [_section(open_receipt(source), source.name, token_text, room=MAX_REQUESTS, added=False)]
     page = _environment().get_template("page.html.jinja")
-    return page.render(name=source.absolute().name, sections=sections, seal=seal, speller=speller).encode()
+    return page.render(name=source.absolute().name, sections=sections, seal=seal, token_text=token_text).encode()
 
 
-def _seal(bundle: Bundle, receipts: int) -> Seal:
-    has_readme = any(entry.path == README for entry in bundle.files)
-    readme = bundle.read(README).decode(errors="replace").splitlines()[:_README_LINES] if has_readme else []
-    return Seal(bundle.labels, len(bundle.files), sha256_of(bundle.folder / SUMS), receipts, readme)
+def _receipt_names(bundle: Bundle) -> list[str]:
+    """The run's own first, then those that were added."""
+    names = [analysis.receipt for analysis in bundle.analyses] + bundle.with_role(Role.RECEIPT)
+    return list(dict.fromkeys(names))
 
 
-def _section(receipt: Opened, name: str, added: bool, room: int, speller: Speller) -> Section:
+def _seal(bundle: Bundle) -> SealFacts:
+    readme = []
+    if any(file.path == README for file in bundle.files):
+        readme = bundle.read(README).decode(errors="replace").splitlines()[:MAX_README_LINES]
+    receipts = len(_receipt_names(bundle))
+    return SealFacts(bundle.labels, len(bundle.files), sha256_of(bundle.folder / SUMS), receipts, readme)
+
+
+def _bundle_sections(bundle: Bundle, token_text: TokenText) -> list[Section]:
+    names = _receipt_names(bundle)[:MAX_RECEIPTS]
+    from_the_run = {analysis.receipt for analysis in bundle.analyses}
+    sections = []
+    for name in names:
+        receipt = open_receipt(member(bundle.folder, name))
+        room = MAX_REQUESTS // len(names)
+        sections.append(_section(receipt, name, token_text, room=room, added=name not in from_the_run))
+    return sections
+
+
+def _section(receipt: OpenedReceipt, name: str, token_text: TokenText, *, room: int, added: bool) -> Section:
     summary = summarise(receipt.requests(), room)
-    cards = [_card(receipt, number, speller) for number in summary.shown]
-    answer = answers.answer(receipt.document, summary, cards[0].request if summary.requests == 1 else None)
+    cards = [_card(receipt, number, token_text) for number in summary.shown]
+    only_request = cards[0].request if summary.requests == 1 else None
+    answer = answers.answer(receipt.document, summary, only_request)
     return Section(name, added, receipt.sha256, receipt.document, answer, summary, lengths.rows(summary.lengths), cards)
 
 
-def _card(receipt: Opened, number: int, speller: Speller) -> Card:
+def _card(receipt: OpenedReceipt, number: int, token_text: TokenText) -> Card:
     request = receipt.request(number)
     output = receipt.output(request, number)
     if output is None:
         return Card(number, request, None, [])
-    return Card(number, request, strip(request, output, speller), steps.lanes(output))
+    return Card(number, request, strip(request, output, token_text), steps.lanes(output))
 
 
 def _inert(value: object) -> object:
     """Escaping stops HTML. This stops terminal escapes, reversed text and endless text, in every value shown."""
     if isinstance(value, Markup | int | float):
         return value
-    return printable(shorten(str(value), _LONGEST_TEXT))
+    return printable(shorten(str(value), MAX_TEXT))
 
 
-def _evidence(text: msgspec.Raw) -> str:
-    return shorten(bytes(text).decode(errors="replace"), 300)
+def _evidence(evidence: object) -> str:
+    try:
+        return shorten(json.dumps(evidence, ensure_ascii=False), MAX_EVIDENCE_TEXT)
+    except RecursionError:
+        return "nested too deeply to show"
 
 
 @functools.cache
@@ -124,14 +150,16 @@ def _environment() -> jinja2.Environment:
         share=answers.share,
         probability=answers.probability,
         measures=answers.measures,
+        outcome=outcome_of,
         number="{:,}".format,
         shorten=shorten,
         evidence=_evidence,
     )
+    environment.tests.update(unfinished=is_unfinished)
     environment.globals.update(
         version=__version__,
         BUDGET_PERCENT=lengths.BUDGET_PERCENT,
-        MOST_LANES=steps.MOST_LANES,
-        MOST_ROWS=steps.MOST_ROWS,
+        MAX_LANES=steps.MAX_LANES,
+        MAX_ROWS=steps.MAX_ROWS,
     )
     return environment

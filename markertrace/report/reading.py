@@ -9,32 +9,34 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
+from markertrace.analyzers.receipts.entry import Output
 from markertrace.analyzers.receipts.receipt import SCHEMA
+from markertrace.analyzers.verdicts.codes import RECONCILED
+from markertrace.bundles.stored_entry import DECODE_ERRORS, StoredEntry, decode_receipt
 from markertrace.errors import MarkertraceError
-from markertrace.report.schema import Document, Output, Request
+from markertrace.report import checks
+from markertrace.report.schema import ReceiptDocument
 
-T = TypeVar("T")
-_UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 _WAY_OUT = "Give a bundle's folder, or the JSON that `markertrace analyze --output` writes without --format jsonl."
 _OPENING_BYTES = 4096
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
-class _Tag(msgspec.Struct):
+class _SchemaOnly(msgspec.Struct):
     schema: object = None
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedReceipt:
     path: Path
     sha256: str
-    document: Document
+    document: ReceiptDocument
 
-    def requests(self) -> Iterator[Request]:
-        """One at a time. The receipt's head is held against them once the last has been read."""
+    def requests(self) -> Iterator[StoredEntry]:
+        """Each request in turn. The receipt's head is held against them once the last has been read."""
         statuses: Counter[str] = Counter()
         verdicts: Counter[str] = Counter()
         for number in range(len(self.document.requests)):
@@ -46,50 +48,54 @@ class Opened:
         totals, status = self.document.summary, self.document.status
         if statuses != Counter(totals.requests) or verdicts != Counter(totals.closes):
             raise _damaged(self.path, "its summary does not count its requests and closes")
-        if status == "reconciled" and (self.document.reasons or statuses.keys() - {status}):
+        if status == RECONCILED and (self.document.reasons or statuses.keys() - {RECONCILED}):
             raise _damaged(self.path, "it says reconciled, but not all that it holds is")
 
-    def request(self, number: int) -> Request:
-        request = self._part(self.document.requests[number], Request, number)
-        doubted = request.status == "unknown"
-        if doubted != bool(request.reasons) or (not doubted and any(c.verdict == "unknown" for c in request.closes)):
+    def request(self, number: int) -> StoredEntry:
+        try:
+            request = msgspec.json.decode(self.document.requests[number], type=StoredEntry)
+            checks.check_keys(request)
+            checks.check_ranges(request)
+        except DECODE_ERRORS as error:
+            raise self._damaged_request(number, error) from None
+        if not checks.status_fits(request):
             raise _damaged(self.path, f"the status of request {number + 1} does not fit its reasons and closes")
         return request
 
-    def output(self, request: Request, number: int) -> Output | None:
+    def output(self, request: StoredEntry, number: int) -> Output | None:
         if not request.output:
             return None
-        output = self._part(request.output, Output, number)
-        ends = (close.index + len(close.origins) for close in request.closes)
-        if not max(ends, default=0) <= request.tokens <= len(output.token_ids):
+        try:
+            output = msgspec.json.decode(request.output, type=Output)
+            checks.check_output_ranges(output)
+        except DECODE_ERRORS as error:
+            raise self._damaged_request(number, error) from None
+        if not checks.has_its_tokens(request, output):
             raise _damaged(self.path, f"request {number + 1} has fewer tokens than it counts")
         return output
 
-    def _part(self, text: msgspec.Raw, kind: type[T], number: int) -> T:
-        try:
-            return msgspec.json.decode(text, type=kind)
-        except _UNREADABLE as error:
-            raise _damaged(self.path, f"in request {number + 1}, {error!s:.200}") from None
+    def _damaged_request(self, number: int, error: Exception) -> MarkertraceError:
+        return _damaged(self.path, f"in request {number + 1}, {error!s:.200}")
 
 
-def open_receipt(path: Path) -> Opened:
+def open_receipt(path: Path) -> OpenedReceipt:
     content = _content(path)
-    _require_an_object(path, content[:_OPENING_BYTES])
+    opening = content[:_OPENING_BYTES]
+    _require_an_object(path, opening)
     try:
-        try:
-            document = _decode(path, content)
-        except (msgspec.DecodeError, UnicodeError):
-            # msgspec takes no byte-order mark, no UTF-16 and no half of a surrogate pair, which an id may hold.
-            document = _decode(path, json.dumps(json.loads(content[:]), ensure_ascii=False).encode(errors="replace"))
-    except _UNREADABLE as error:
-        if SCHEMA.encode() not in content[:_OPENING_BYTES].replace(b"\0", b""):
+        _require_our_schema(path, decode_receipt(content, _SchemaOnly).schema)
+        document = decode_receipt(content, ReceiptDocument)
+    except msgspec.ValidationError as error:
+        raise _damaged(path, f"{error!s:.200}") from None
+    except DECODE_ERRORS as error:
+        if SCHEMA not in _as_text(opening):
             raise _not_a_receipt(path, "it is not one JSON document") from None
         raise _damaged(path, f"its JSON is cut short or not valid ({error!s:.200})") from None
-    return Opened(path, hashlib.sha256(content).hexdigest(), document)
+    return OpenedReceipt(path, hashlib.sha256(content).hexdigest(), document)
 
 
 def _content(path: Path) -> bytes | mmap.mmap:
-    """Mapped where it can be, as a fleet's receipt may be larger than memory."""
+    """The file's bytes. They are mapped where they can be, as a fleet's receipt may be larger than memory."""
     try:
         with path.open("rb") as file:
             if path.is_file() and path.stat().st_size:
@@ -102,20 +108,20 @@ def _content(path: Path) -> bytes | mmap.mmap:
 
 
 def _require_an_object(path: Path, opening: bytes) -> None:
-    if opening.startswith(b"\x1f\x8b"):
+    if opening.startswith(_GZIP_MAGIC):
         raise MarkertraceError(f"{path} is compressed. Unpack it first.")
-    text = opening.decode(json.detect_encoding(opening), errors="replace").strip()
+    text = _as_text(opening).strip()
     if not text.startswith("{"):
         raise _not_a_receipt(path, "it does not start as a JSON object" if text else "it is empty")
 
 
-def _decode(path: Path, content: bytes | mmap.mmap) -> Document:
-    try:
-        schema = msgspec.json.decode(content, type=_Tag).schema
-        if schema == SCHEMA:
-            return msgspec.json.decode(content, type=Document)
-    except msgspec.ValidationError as error:
-        raise _damaged(path, f"{error!s:.200}") from None
+def _as_text(opening: bytes) -> str:
+    return opening.decode(json.detect_encoding(opening), errors="replace")
+
+
+def _require_our_schema(path: Path, schema: object) -> None:
+    if schema == SCHEMA:
+        return
     if str(schema).startswith(SCHEMA.partition("/")[0]):
         raise MarkertraceError(f"{path} is a {schema!s:.60}, and this version reads {SCHEMA}. Upgrade markertrace.")
     raise _not_a_receipt(path, "it names no schema" if schema is None else f"its schema is {schema!s:.60}")

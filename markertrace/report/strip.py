@@ -6,15 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from markertrace.analyzers.receipts.entry import Entry, Output
+from markertrace.analyzers.verdicts.codes import NOT_RECONCILED
 from markertrace.report.answers import count
-from markertrace.report.schema import Output, Request
-from markertrace.report.spelling import Speller
+from markertrace.report.outcomes import is_unfinished
+from markertrace.report.token_text import TokenText
 from markertrace.report.windows import windows
 
-MOST_TOKENS = 360
+MAX_TOKENS = 360
 
 
-class Piece(NamedTuple):
+class StripPiece(NamedTuple):
     """A token, a line between two tokens, or a gap."""
 
     kind: str
@@ -24,70 +26,98 @@ class Piece(NamedTuple):
     tag: str = ""
 
 
-def strip(request: Request, output: Output, speller: Speller) -> list[Piece]:
-    kinds, lines = _kinds(request, output), _lines(request, output)
-    tags = {
-        close.index + len(close.origins) - 1: f"{close.origins[-1]} \u00b7 {close.index + len(close.origins) - 1}"
-        for close in request.closes
-        if close.origins
-    }
-    pieces: list[Piece] = []
-    for window, shown in windows(len(kinds), _landmarks(request, output), MOST_TOKENS):
-        if not shown:
+def strip(request: Entry, output: Output, token_text: TokenText) -> list[StripPiece]:
+    # Where an unfinished request's ranks stop at different tokens, the extra ones are not past any stop.
+    tokens = output.token_ids[: request.tokens] if is_unfinished(request) else output.token_ids
+    kinds = _kinds(request, output, tokens)
+    lines = _lines(request, output)
+    tags = _tags(request)
+    pieces: list[StripPiece] = []
+    for window, is_shown in windows(len(tokens), _landmarks(request, output, kinds), MAX_TOKENS):
+        if not is_shown:
             pieces.append(_gap(window, kinds))
             continue
-        tokens = output.token_ids[window.start : window.stop]
-        for at, token, text in zip(window, tokens, speller.each(tokens), strict=True):
+        texts = token_text.each(tokens[window.start : window.stop])
+        for at, text in zip(window, texts, strict=True):
             pieces += lines.get(at, ())
-            pieces.append(Piece(kinds[at], text, at, token, tags.get(at, "")))
-    return pieces + lines.get(len(kinds), [])
+            pieces.append(StripPiece(kinds[at], text, at, tokens[at], tags.get(at, "")))
+    return pieces + lines.get(len(tokens), [])
 
 
-def _kinds(request: Request, output: Output) -> list[str]:
-    received, tokens = request.tokens, output.token_ids
+def _kinds(request: Entry, output: Output, tokens: list[int]) -> list[str]:
+    """How each token is drawn. Spans are painted first, then stores over them, then closes."""
+    received = request.tokens
     kinds = ["answer"] * received + ["tail"] * (len(tokens) - received)
-    done = 0
-    for first, until in sorted(output.spans):
-        first, until = max(first - 1, done), min(until, received)  # the open marker goes with its span
+    painted = 0
+    for span_first, span_until in sorted(output.spans):
+        first = max(span_first - 1, painted)  # the open marker goes with its span
+        until = min(span_until, received)
         if first < until:
-            kinds[first:until], done = ["reasoning"] * (until - first), until
-    forced = set(request.forced_indices or ())
-    for store in (store for rank in output.ranks for store in rank.stores if store.kept):
-        if not 0 <= store.index < len(tokens):
-            continue
-        if store.index >= received:
-            kinds[store.index] = "tail-store"
-        elif store.token != tokens[store.index]:
-            kinds[store.index] = "lost"
-        else:
-            # In an unknown request a store is still evidence, but it is no verdict.
-            kinds[store.index] = "forced" if store.index in forced else "unjudged"
+            kinds[first:until] = ["reasoning"] * (until - first)
+            painted = until
+    for at, kind in _store_kinds(request, output, tokens):
+        kinds[at] = kind
     for close in request.closes:
         kinds[close.index : close.index + len(close.origins)] = close.origins
     return kinds
 
 
-def _lines(request: Request, output: Output) -> dict[int, list[Piece]]:
+def _store_kinds(request: Entry, output: Output, tokens: list[int]) -> Iterator[tuple[int, str]]:
+    """The index and kind of each token whose row had a store."""
+    # A request that is not reconciled has verdicts, but no forced_indices. Its stores say which tokens were forced.
+    stores_are_verdicts = request.status == NOT_RECONCILED
+    forced_indices = set(request.forced_indices or ())
+    kept = [store for rank in output.ranks for store in rank.stores if store.kept and 0 <= store.index < len(tokens)]
+    for store in kept:
+        if store.index >= request.tokens:
+            yield store.index, "tail-store"
+        elif store.token != tokens[store.index]:
+            yield store.index, "lost"
+        elif stores_are_verdicts or store.index in forced_indices:
+            yield store.index, "forced"
+        else:
+            yield store.index, "unjudged"  # in an unknown request a store is still evidence, but it is no verdict
+
+
+def _tags(request: Entry) -> dict[int, str]:
+    """The caption under the last token of each close."""
+    tags = {}
+    for close in request.closes:
+        if close.origins:
+            last = close.index + len(close.origins) - 1
+            tags[last] = f"{close.origins[-1]} \u00b7 {last}"
+    return tags
+
+
+def _lines(request: Entry, output: Output) -> dict[int, list[StripPiece]]:
     """What stands before the token at each index."""
     lines = defaultdict(list)
     for at in set(output.budget_lines):
-        lines[at].append(Piece("budget", f"budget {request.budget}"))
-    for at, code in dict.fromkeys((f.index, f.code) for f in request.faults if f.index is not None):
-        lines[at].append(Piece("finding", code))
-    lines[request.tokens].append(Piece("stop", request.ended.by.replace("_", " ") if request.ended else "end"))
+        lines[at].append(StripPiece("budget", f"budget {request.budget}"))
+    faults = ((fault.index, fault.code) for fault in request.faults if fault.index is not None)
+    for at, code in dict.fromkeys(faults):
+        lines[at].append(StripPiece("finding", code))
+    lines[request.tokens].append(_last_line(request))
     return lines
 
 
-def _landmarks(request: Request, output: Output) -> Iterator[int]:
-    yield min(request.tokens, len(output.token_ids) - 1)
+def _last_line(request: Entry) -> StripPiece:
+    if is_unfinished(request):
+        return StripPiece("gap", "no record of what follows")
+    return StripPiece("stop", request.ended.by.replace("_", " ") if request.ended else "end")
+
+
+def _landmarks(request: Entry, output: Output, kinds: list[str]) -> Iterator[int]:
+    """The indices that are most worth showing, in that order."""
+    yield min(request.tokens, len(kinds) - 1)
     yield from (close.index for close in request.closes[:3])
     yield from (finding.index for finding in request.faults if finding.index is not None)
     yield from output.budget_lines
     yield from (close.index for close in request.closes[3:])
-    yield from request.forced_indices or ()
+    yield from (at for at, kind in enumerate(kinds) if kind == "forced")
 
 
-def _gap(window: range, kinds: list[str]) -> Piece:
+def _gap(window: range, kinds: list[str]) -> StripPiece:
     forced = kinds[window.start : window.stop].count("forced")
     text = f"{count(len(window), 'token')} left out: index {window.start} to {window[-1]}"
-    return Piece("gap", text + (f", {forced:,} of them forced" if forced else ""))
+    return StripPiece("gap", text + (f", {forced:,} of them forced" if forced else ""))

@@ -5,34 +5,39 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
+from markertrace.analyzers.receipts.entry import Entry
+from markertrace.analyzers.verdicts.codes import UNKNOWN, Verdict
 from markertrace.report.lengths import Lengths
-from markertrace.report.schema import Outcome, Request, Verdict
+from markertrace.report.outcomes import RequestOutcome, is_unfinished, outcome_of
 
 
 @dataclass
-class Code:
+class CodeCount:
     """A reason or a finding, over all requests."""
 
     name: str
-    is_reason: bool
-    first: int  # the number of a request that has it
+    first: int  # the number of the first request that has it
     requests: int = 0
+    makes_unknown: bool = False
 
     @property
-    def is_information(self) -> bool:
+    def is_harmless(self) -> bool:
         return self.name == POST_STOP_TAIL
 
 
 @dataclass
 class Summary:
     closes: Counter[Verdict] = field(default_factory=Counter)
-    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    outcomes: Counter[RequestOutcome] = field(default_factory=Counter)
     with_findings: int = 0
+    unfinished: int = 0
+    #: Requests with a reason or a fault.
     troubled: int = 0
     lengths: Lengths = field(default_factory=Counter)
-    codes: list[Code] = field(default_factory=list)
+    codes: list[CodeCount] = field(default_factory=list)
     #: Request numbers, troubled ones first.
     shown: list[int] = field(default_factory=list)
 
@@ -41,39 +46,79 @@ class Summary:
         return self.outcomes.total()
 
 
-def summarise(requests: Iterable[Request], room: int) -> Summary:
+def summarise(requests: Iterable[Entry], room: int) -> Summary:
+    """`room` is how many requests the page can show."""
     summary = Summary()
-    codes: dict[str, Code] = {}
-    kinds: defaultdict[tuple[bool, str], list[int]] = defaultdict(list)
+    codes: dict[str, CodeCount] = {}
+    examples = _Examples(room)
     for number, request in enumerate(requests):
-        outcome, faults = request.outcome, request.faults
-        troubled = bool(request.reasons or faults)
-        summary.outcomes[outcome] += 1
-        summary.with_findings += bool(faults)
-        summary.troubled += troubled
-        for close in request.closes:
-            summary.closes[close.verdict] += 1
-        if request.reasoning_tokens is not None:
-            summary.lengths[request.budget, request.reasoning_tokens, outcome] += 1
-        names = {reason.code: True for reason in request.reasons} | {f.code: False for f in request.findings}
-        for name, is_reason in names.items():
-            if name not in codes:
-                codes[name] = Code(name, is_reason, number)
-            codes[name].requests += 1
-        for kind in names.keys() - {POST_STOP_TAIL} if troubled else (outcome,):
-            if len(kinds[troubled, kind]) < room:
-                kinds[troubled, kind].append(number)
-    summary.codes = sorted(codes.values(), key=lambda code: (code.is_information, -code.requests, code.name))
-    summary.shown = _choose(kinds, room)
+        outcome = outcome_of(request)
+        _count_request(summary, request, outcome)
+        names = _count_codes(codes, request, number)
+        if troubles := names - {POST_STOP_TAIL}:
+            summary.troubled += 1
+            examples.offer(number, troubles, is_healthy=False)
+        else:
+            examples.offer(number, [outcome], is_healthy=True)
+    summary.codes = sorted(codes.values(), key=lambda code: (code.is_harmless, -code.requests, code.name))
+    summary.shown = examples.choose()
     return summary
 
 
-def _choose(kinds: dict[tuple[bool, str], list[int]], room: int) -> list[int]:
-    """One of each kind comes before a second of any, so that a common fault cannot hide a rare one."""
-    candidates = sorted(
-        (place > 0, not troubled, place, number)
-        for (troubled, _), numbers in kinds.items()
-        for place, number in enumerate(numbers)
-    )
-    healthy = {number: is_healthy for _, is_healthy, _, number in candidates}
-    return sorted(list(healthy)[:room], key=lambda number: (healthy[number], number))
+def _count_request(summary: Summary, request: Entry, outcome: RequestOutcome) -> None:
+    summary.outcomes[outcome] += 1
+    for close in request.closes:
+        summary.closes[close.verdict] += 1
+    if request.faults:
+        summary.with_findings += 1
+    if is_unfinished(request):
+        summary.unfinished += 1  # its length is not known, so the chart leaves it out
+    elif request.reasoning_tokens is not None:
+        summary.lengths[request.budget, request.reasoning_tokens, outcome] += 1
+
+
+def _count_codes(codes: dict[str, CodeCount], request: Entry, number: int) -> set[str]:
+    """Count the request once under each of its codes, and return them."""
+    reasons = {reason.code for reason in request.reasons}
+    names = reasons.union(finding.code for finding in request.findings)
+    for name in names:
+        if name not in codes:
+            codes[name] = CodeCount(name, first=number)
+        codes[name].requests += 1
+        if name in reasons and request.status == UNKNOWN:
+            codes[name].makes_unknown = True
+    return names
+
+
+class _Priority(NamedTuple):
+    """The least is shown first."""
+
+    repeats_a_kind: bool
+    is_healthy: bool
+    place_in_kind: int
+    number: int
+
+
+class _Examples:
+    """Chooses the requests to show. A request's kinds are its troubles, or else its outcome."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._numbers: defaultdict[tuple[bool, str], list[int]] = defaultdict(list)
+
+    def offer(self, number: int, kinds: Iterable[str], is_healthy: bool) -> None:
+        for kind in kinds:
+            numbers = self._numbers[is_healthy, kind]
+            if len(numbers) < self._room:
+                numbers.append(number)
+
+    def choose(self) -> list[int]:
+        """One of each kind comes before a second of any, so that a common fault cannot hide a rare one."""
+        candidates = sorted(
+            _Priority(place > 0, is_healthy, place, number)
+            for (is_healthy, _), numbers in self._numbers.items()
+            for place, number in enumerate(numbers)
+        )
+        is_healthy_by_number = {each.number: each.is_healthy for each in candidates}  # each request once
+        chosen = list(is_healthy_by_number)[: self._room]
+        return sorted(chosen, key=lambda number: (is_healthy_by_number[number], number))

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from markertrace.bundles.layout import Label
 from markertrace.bundles.manifest import read_document
-from markertrace.bundles.publishing.publish import PUBLIC
 from markertrace.bundles.verify import Bundle
 from markertrace.errors import Refused
 from markertrace.plans.promotion.switch import Switch
@@ -131,7 +131,7 @@ def _kind_of_run(evidence: Evidence) -> Iterator[Finding]:
             "The server was traced at step detail, which is for diagnosis and voids capacity. "
             "Qualify it as it will serve, without MARKERTRACE_DETAIL=steps.",
         )
-    if PUBLIC in labels:
+    if Label.PUBLIC in labels:
         yield Finding("public_copy", "This is a public copy, with its identifiers replaced. Promote the original.")
 
 

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import msgspec
 
+from markertrace.bundles.layout import JOURNAL
 from markertrace.bundles.manifest import member
-from markertrace.bundles.verify import JOURNAL
 from markertrace.errors import Refused
 from markertrace.plans.api.keys import Redactor
 from markertrace.plans.recording.events import Event, Incumbent, Phase, Ran

@@ -8,7 +8,6 @@ from typing import Literal
 
 import msgspec
 
-from markertrace.bundles import replay
 from markertrace.bundles.replay import Verdicts
 from markertrace.plans.capture.follower import analyzable
 from markertrace.plans.qualification.results import Qualification
@@ -26,6 +25,7 @@ from markertrace.plans.recording.events import (
     Untraced,
 )
 from markertrace.plans.recording.journal import Journal
+from markertrace.plans.run.judged import JudgedChoice, judged_choices
 from markertrace.plans.servers.incumbent import Restoration
 from markertrace.plans.spec.plan import Plan
 
@@ -38,7 +38,7 @@ class Sent(msgspec.Struct):
     problem: str | None
     right_answer: bool | None
     #: One for each choice. Empty if the request was not analyzed.
-    judged: list[replay.Judged]
+    judged: list[JudgedChoice]
     #: Why the excerpt lacks all or part of its trace.
     trace_problem: str | None = None
 
@@ -111,7 +111,7 @@ def outcome_of(plan: Plan, journal: Journal, receipts: dict[str, Verdicts], rest
 def _requests(journal: Journal, verdicts: Verdicts | None) -> Iterator[Sent]:
     replies = {each.number: each for each in journal.all(Replied)}
     answers = {each.name: each.right_answer for each in journal.all(Judged)}
-    judged = _by_request(journal, verdicts.requests if verdicts else [])
+    judged = _by_request(journal, judged_choices(verdicts.requests) if verdicts else [])
     gaps = {each.number: each.why for each in journal.all(Untraced)}
     for sending in journal.all(Sending):
         replied = replies.get(sending.number)
@@ -121,7 +121,7 @@ def _requests(journal: Journal, verdicts: Verdicts | None) -> Iterator[Sent]:
         )
 
 
-def _by_request(journal: Journal, entries: Sequence[replay.Judged]) -> dict[int, list[replay.Judged]]:
+def _by_request(journal: Journal, entries: Sequence[JudgedChoice]) -> dict[int, list[JudgedChoice]]:
     """A receipt has an entry for each choice, in order. If the counts differ, no entry is put down to a request."""
     counts = {sending.number: max(replied.choices, 1) for sending, replied in analyzable(journal)}
     if sum(counts.values()) != len(entries):

@@ -8,8 +8,9 @@ import shutil
 from pathlib import Path
 
 from markertrace.bundles import manifest, seal
+from markertrace.bundles.layout import JOURNAL, SUMS
 from markertrace.bundles.manifest import encode, read_document
-from markertrace.bundles.verify import JOURNAL, verify
+from markertrace.bundles.verify import verify
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans.api.keys import api_key
 from markertrace.plans.capture.follower import Trail
@@ -40,7 +41,7 @@ def recover(folder: Path, swap_path: Path | None) -> Outcome | Restoration | Non
         if not journal.all(Begun):
             raise MarkertraceError(f"The run in {folder} ended before it touched anything. Remove the folder.")
         plan = parse_plan(manifest.read_index(folder, sealing.PLAN), folder / sealing.PLAN)
-        if (folder / manifest.SUMS).exists() and (folder / manifest.SUMS).stat().st_size:
+        if (folder / SUMS).exists() and (folder / SUMS).stat().st_size:
             return _try_again(plan, journal, swap_path, progress)
         asyncio.run(_finish(plan, journal, swap_path, progress))
         return sealing.close(plan, journal)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from markertrace.analyzers.verdicts import rules
 from markertrace.bundles import manifest, replay, seal
+from markertrace.bundles.layout import JOURNAL, MANIFEST, README, SUMS
 from markertrace.bundles.manifest import Analysis, encode
-from markertrace.bundles.verify import JOURNAL
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.format.anvil import ANVIL
 from markertrace.plans.capture.anvil_excerpt import ranks_in
@@ -36,11 +36,11 @@ _ROLES = {
     TRACE_LOG: "log",
     STARTUP_LOG: "startup-log",
     SERVER_LOG: "server-log",
-    manifest.README: "readme",
+    README: "readme",
 }
 _FOLDER_ROLES = {f"{role}s": role for role in ("request", "response", "receipt", "smoke", "swap")}
 #: Worked out from the rest. Where a kill cut the sealing short, they are worked out again.
-_DERIVED = (manifest.SUMS, manifest.MANIFEST, manifest.README, OUTCOME, RESTORATION, RECEIPT, EXACT_RECEIPT, PARTIAL)
+_DERIVED = (SUMS, MANIFEST, README, OUTCOME, RESTORATION, RECEIPT, EXACT_RECEIPT, PARTIAL)
 
 
 def close(plan: Plan, journal: Journal) -> Outcome:
@@ -76,7 +76,7 @@ def _close(plan: Plan, journal: Journal) -> Outcome:
     if restoration:
         journal.write(RESTORATION, encode(restoration))
     journal.write(OUTCOME, encode(outcome))
-    journal.write(manifest.README, readme(outcome, analyses).encode())
+    journal.write(README, readme(outcome, analyses).encode())
     seal.seal(folder, {name: role_of(name) for name in manifest.names_in(folder)}, outcome.labels, analyses)
     return outcome
 

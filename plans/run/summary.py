@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
 from markertrace.bundles import replay
 from markertrace.bundles.manifest import Analysis
+from markertrace.plans.run.judged import JudgedClose
 from markertrace.plans.run.outcome import NOT_EXERCISED, Outcome, Sent
 from markertrace.plans.servers.incumbent import Restoration
 from markertrace.text import printable
@@ -76,7 +77,7 @@ def _request(request: Sent) -> Iterator[str]:
         yield f"    findings: {', '.join(findings)}"
 
 
-def _close(close: replay.Close) -> str:
+def _close(close: JudgedClose) -> str:
     text = f"index {close.index} {close.verdict}"
     if isinstance(close.probability, float):
         anyway = "; the model would have closed there anyway" if close.was_argmax else ""

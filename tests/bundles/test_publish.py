@@ -4,8 +4,8 @@ import socket
 import pytest
 
 from markertrace.bundles.manifest import sha256_of
-from markertrace.bundles.publishing.redact import Labels
-from markertrace.bundles.publishing.rewrite import Relabeller
+from markertrace.bundles.publishing.redact import AnonLabels
+from markertrace.bundles.publishing.rewrite import Rewriter
 from markertrace.format import records
 from markertrace.format.names import request_name
 from tests.plans.rig import everything_in, markertrace, run_readme_commands
@@ -111,11 +111,11 @@ def test_a_public_copy_takes_a_review_with_a_warning_and_never_a_secret(rig):
 
 def test_a_models_tokens_are_no_secrets():
     document = {"token": 13, "eos_token": "</s>", "content": [{"token": "Hello", "logprob": -0.1}]}
-    assert Labels().json(document) == document
+    assert AnonLabels().json(document) == document
 
 
 def test_a_known_value_is_found_whole_and_longest_first():
-    labels = Labels()
+    labels = AnonLabels()
     for value in ("node1", "node1-b", "host", "x" * 70 + "1"):
         labels.label("secret", value, everywhere=True)
     text = f"node1 node10 node1-b anon-host-9 {'x' * 71}1 {'x' * 70}2"
@@ -148,11 +148,22 @@ def test_a_copy_that_lost_prompt_token_ids_is_not_published(rig):
 def test_a_lost_record_stays_lost_and_a_long_id_keeps_its_trace():
     response_id = "x" * 200
     lines = demo_exchange(40, request_name(response_id))[1].splitlines(True)
-    relabeller = Relabeller(Labels())
-    relabeller.learn_request(response_id)
-    public = list(map(records.parse, relabeller.log(b"".join(lines[:1] + lines[2:])).encode().splitlines()))
+    rewriter = Rewriter(AnonLabels())
+    rewriter.learn_response_id(response_id)
+    public = list(map(records.parse, rewriter.log(b"".join(lines[:1] + lines[2:])).encode().splitlines()))
     assert {each.request for each in public} == {"anon-request-1"}
     assert [each.piece for each in public] == [records.parse(line).piece for line in lines[:1] + lines[2:]]
+
+
+@pytest.mark.parametrize("response_id", ["cmpl-8c1f2e77aa01b3d4", "short"])
+@pytest.mark.parametrize("spelling", ["{}", "1_{}", "{}-0", "1_{}-0", "2_{}-3", "{}_1"])
+def test_each_name_that_a_worker_gives_a_request_follows_the_responses_label(response_id, spelling):
+    rewriter = Rewriter(AnonLabels())
+    rewriter.learn_response_id(response_id)
+    public_id = json.loads(rewriter.file(json.dumps({"id": response_id})))["id"]
+    public_log = rewriter.log(demo_exchange(40, spelling.format(response_id))[1])
+    assert public_id == "anon-request-1"
+    assert {records.parse(line).request for line in public_log.encode().splitlines()} == {spelling.format(public_id)}
 
 
 @pytest.mark.parametrize(
@@ -166,4 +177,4 @@ def test_a_lost_record_stays_lost_and_a_long_id_keeps_its_trace():
     ],
 )
 def test_evidence_is_not_mistaken_for_an_identifier(text):
-    assert Labels().text(text) == text
+    assert AnonLabels().text(text) == text

@@ -5,7 +5,11 @@ import subprocess
 
 import pytest
 
+from markertrace.analyzers.analysis import analyzer_sha256
+from markertrace.bundles import seal
 from markertrace.bundles.manifest import names_in, sha256_of
+from markertrace.bundles.replay import receipt_of
+from markertrace.bundles.verify import verify
 from tests.plans.rig import markertrace
 from tests.plans.standin import DEMO
 
@@ -88,6 +92,71 @@ def test_a_receipt_that_its_evidence_does_not_bear_out_fails_the_replay(bundle):
     assert markertrace("bundle", "verify", bundle)[0] == 0
     code, printed = markertrace("bundle", "replay", bundle)
     assert code == 1 and "27:forced" in printed and "27:sampled" in printed
+
+
+def with_one_response_twice(bundle, edit_receipt):
+    """As a faulty analyzer might have sealed it: the first response is there twice, and both have its verdict."""
+    receipt = json.loads((bundle / "receipts/receipt.json").read_bytes())
+    receipt["requests"][1] = receipt["requests"][0]
+    edit_receipt(receipt)
+    (bundle / "receipts/receipt.json").write_text(json.dumps(receipt))
+    shutil.copy(bundle / "responses/001-budget-5.json", bundle / "responses/002-budget-40.json")
+    reseal(bundle, lambda manifest: manifest["analyses"][0].update(requests=[]))
+
+
+def test_a_correction_is_named_and_is_still_no_match(bundle):
+    with_one_response_twice(bundle, lambda receipt: receipt.update(analyzer_sha256="0" * 64))
+    code, printed = markertrace("bundle", "replay", bundle)
+    assert code == 1 and "because of a correction" in printed and "the same verdicts" not in printed
+    assert printed.count("was sealed as [reconciled 6:forced]") == printed.count("as ambiguous_request: ") == 2
+    assert "#1 (" in printed and "#2 (" in printed and "#3" not in printed
+
+
+def test_a_trace_that_no_longer_matches_is_a_correction_too(bundle):
+    response = bundle / "responses/003-budget-26.json"
+    response.write_text(json.dumps(json.loads(response.read_bytes()) | {"id": "chatcmpl-another"}))
+    receipt = bundle / "receipts/receipt.json"
+    receipt.write_text(json.dumps(json.loads(receipt.read_bytes()) | {"analyzer_sha256": "0" * 64}))
+    reseal(bundle)
+    code, printed = markertrace("bundle", "replay", bundle)
+    assert code == 1 and "correction" in printed and "as no_matching_trace: " in printed
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda receipt: receipt.update(analyzer_sha256=analyzer_sha256()),
+        lambda receipt: receipt["requests"][2]["closes"][0].update(verdict="sampled"),
+        lambda receipt: receipt["requests"].pop(),
+        lambda receipt: receipt["reasons"].append({"code": "past_limit", "message": ""}),
+        lambda receipt: receipt["requests"][0].update(status="unknown", closes=[]),
+    ],
+    ids=["the same analyzer", "another verdict", "another count", "a reason of the whole", "no verdict to lose"],
+)
+def test_no_other_difference_is_called_a_correction(bundle, edit):
+    with_one_response_twice(bundle, lambda receipt: [receipt.update(analyzer_sha256="0" * 64), edit(receipt)])
+    code, printed = markertrace("bundle", "replay", bundle)
+    assert code == 1 and "Try the revision" in printed and "correction" not in printed
+
+
+def test_a_receipt_is_the_same_wherever_the_bundle_lies(bundle, tmp_path):
+    [analysis] = verify(bundle).analyses
+    for name in (analysis.responses[0], analysis.requests[1], *analysis.logs):
+        (bundle / name).write_text("{ not what it should be")
+    receipt = receipt_of(bundle, analysis)
+    assert b"trace.log" in receipt or b"001-budget-5.json" in receipt
+    assert receipt_of(bundle.rename(tmp_path / "elsewhere"), analysis) == receipt
+
+
+def test_an_addition_that_cannot_reach_the_disk_leaves_the_seal_as_it_was(bundle, monkeypatch):
+    def fail(path):
+        raise OSError("the disk is full")
+
+    before = {name: (bundle / name).read_bytes() for name in names_in(bundle)}
+    monkeypatch.setattr(seal, "sync", fail)
+    with pytest.raises(OSError, match="full"):
+        seal.add(bundle, "reviews/review.md", "review", b"text")
+    assert {name: (bundle / name).read_bytes() for name in names_in(bundle)} == before
 
 
 def test_what_is_added_stands_beside_what_was_there(bundle):

@@ -1,3 +1,5 @@
+import importlib.util
+import os
 import shutil
 
 import pytest
@@ -12,7 +14,7 @@ FLAGS = [
 PHONE = {"width": 320, "height": 640}
 OPEN_ALL = "document.querySelectorAll('details').forEach(each => each.open = true)"
 #: The least contrast of any text against what is behind it, as WCAG measures it.
-LEAST_CONTRAST = """() => {
+MIN_CONTRAST = """() => {
   const channels = colour => colour.match(/[\\d.]+/g).map(Number);
   const light = colour => channels(colour).slice(0, 3).map(c => c / 255)
     .map(c => c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4)
@@ -35,8 +37,11 @@ SHAPES = """() => Object.fromEntries([...document.querySelectorAll('.strip .t')]
 
 @pytest.fixture(scope="module")
 def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
+    chromium = shutil.which("chromium")
+    if not chromium or not importlib.util.find_spec("playwright"):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("This needs chromium on PATH, and the playwright package.")
+    playwright = importlib.import_module("playwright.sync_api")
     with (
         playwright.sync_playwright() as driver,
         driver.chromium.launch(executable_path=chromium, args=FLAGS) as browser,
@@ -100,14 +105,14 @@ def test_hostile_text_stays_text(visit):
 def test_light_and_dark_differ_and_both_are_legible(visit):
     pages = [visit(color_scheme=scheme) for scheme in ("light", "dark")]
     assert len({page.evaluate("getComputedStyle(document.body).backgroundColor") for page in pages}) == 2
-    assert min(page.evaluate(LEAST_CONTRAST) for page in pages) >= 4.5
+    assert min(page.evaluate(MIN_CONTRAST) for page in pages) >= 4.5
 
 
 def test_without_colour_every_kind_of_token_looks_different(visit):
     page = visit(forced_colors="active")
     shapes = page.evaluate(SHAPES)
     assert len(set(shapes.values())) == len(shapes) == 9
-    assert page.evaluate(LEAST_CONTRAST) >= 4.5
+    assert page.evaluate(MIN_CONTRAST) >= 4.5
 
 
 @pytest.mark.parametrize("width", [320, 750, 1000])

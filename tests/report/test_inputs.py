@@ -118,6 +118,55 @@ def test_any_one_damaged_field_gives_a_small_page_or_a_clear_error(tmp_path, odd
             assert "damaged" in str(error) or "not a receipt" in str(error)
 
 
+COUNTS = [
+    *("tokens", "reasoning_tokens", "tail", "forced_indices.0", "closes.0.index", "closes.0.first_forced_index"),
+    *("closes.0.ranks.0.rank", "output.budget_lines.0", "output.ranks.0.rank"),
+]
+SIGNED = [
+    *("choice", "budget", "closes.0.top_token", "findings.0.index", "output.token_ids.0", "output.spans.0.1"),
+    *(f"output.ranks.0.stores.0.{key}" for key in ("index", "step", "row", "token", "top_token")),
+    *(f"output.ranks.0.steps.0.{key}" for key in ("step", "index", "kept")),
+]
+
+
+def with_value(place, value):
+    receipt = copy.deepcopy(RECEIPT)
+    holder = receipt["requests"][0]
+    holder["output"]["ranks"][0]["steps"] = [{"step": 0, "index": 0, "kept": 1, "rows": "L"}]
+    *parents, last = [int(key) if key.isdigit() else key for key in place.split(".")]
+    for key in parents:
+        holder = holder[key]
+    holder[last] = value
+    return receipt
+
+
+@pytest.mark.parametrize("place", COUNTS + SIGNED)
+def test_a_number_out_of_range_is_refused(tmp_path, place):
+    for number in (1 << 63, -1 if place in COUNTS else -(1 << 63)):
+        with pytest.raises(MarkertraceError, match=r"damaged: in request 1, .* out of range"):
+            render(save(tmp_path, with_value(place, number)))
+
+
+def test_a_row_with_an_unknown_letter_is_refused(tmp_path):
+    with pytest.raises(MarkertraceError, match="damaged: in request 1, the rows of step 0"):
+        render(save(tmp_path, with_value("output.ranks.0.steps.0.rows", "LxL")))
+
+
+def test_a_lost_budget_is_not_read_as_no_budget(tmp_path):
+    receipt = copy.deepcopy(RECEIPT)
+    del receipt["requests"][0]["budget"]
+    with pytest.raises(MarkertraceError, match=r"damaged: in request 1, .*`budget`"):
+        render(save(tmp_path, receipt))
+
+
+@pytest.mark.parametrize(("status", "code"), [("reconciled", "incomplete_trace"), ("not_reconciled", "missing_rank")])
+def test_no_other_reason_goes_with_verdicts(tmp_path, status, code):
+    receipt = with_value("status", status)
+    receipt["requests"][0]["reasons"] = [{"code": code, "message": ""}]
+    with pytest.raises(MarkertraceError, match="does not fit its reasons"):
+        render(save(tmp_path, receipt))
+
+
 def bundle_of(folder, **receipts):
     (folder / "README.md").write_text("# A run\n\nThe server <never> came up.\n")
     for name, receipt in receipts.items():

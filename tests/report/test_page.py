@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from markertrace.analyzers.analysis import analyze
 from markertrace.report import lengths
 from markertrace.report.answers import probability, share
-from markertrace.report.page import MOST_REQUESTS
-from markertrace.report.spelling import Speller
+from markertrace.report.page import MAX_REQUESTS
+from markertrace.report.token_text import TokenText
 from markertrace.report.windows import windows
 from tests.report.pages import requests, tokenizer
 from tests.traces import traced
@@ -42,6 +42,42 @@ def test_a_trace_alone_is_marked_in_the_headline_and_on_each_request(page_of):
     assert page.one("h1") == "Not reconciled. By the trace alone: the budget forced 1 of 2 closes"
     assert "NOT RECONCILED" in page.one("verdict")
     assert page.all("caution") == ["not reconciled"] * 2
+
+
+def unfinished(output, tokens, **details):
+    """A receipt from the logs alone, whose first request has records on every rank for only so many tokens."""
+    receipt = requests(*output, **details).receipt(responses=None)
+    reason = {"code": "incomplete_trace", "message": "its records stop early."}
+    receipt["requests"][0] |= {
+        "tokens": tokens,
+        "reasons": [reason],
+        "ended": None,
+        "tail": None,
+        "forced_indices": None,
+    }
+    return receipt
+
+
+def test_an_unfinished_request_keeps_its_forced_tokens_and_has_no_ending(page_of):
+    page = page_of(unfinished(["r r p! X! a a $"], 5, forced_end="p X"))
+    assert page.one("h1") == "Not reconciled. By the trace alone: the budget forced the close"
+    assert page.kinds_in("strip") == ["reasoning", "reasoning", "budget", "forced", "forced", "answer", "gap"]
+    assert page.one("reason").startswith("Unfinished incomplete_trace")
+    assert "so far" in page.one("measures")
+
+
+def test_an_unfinished_request_is_not_said_to_have_no_close(page_of):
+    assert page_of(unfinished(["r"], 1)).one("h1").endswith("no close came before the records stop")
+    page = page_of(unfinished(["r", FORCED], 1))
+    assert page.one("shares").endswith("forced 50% 1 sampled 0% 0 unknown 50% 1")
+    assert "1 request stop before the end" in page.one("verdict")
+    assert "1 request left out" in page.one("lengths")
+
+
+def test_forced_tokens_are_marked_without_forced_indices(page_of):
+    receipt = traced("r r p! X! $", forced_end="p X").receipt(responses=None)
+    receipt["requests"][0]["forced_indices"] = None
+    assert page_of(receipt).kinds_in("strip")[3:] == ["forced", "forced", "answer", "stop"]
 
 
 @pytest.mark.parametrize("options", [{}, {"responses": None}])
@@ -166,7 +202,7 @@ def test_a_character_of_several_tokens_is_put_together(tmp_path):
     bytewise = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     bytewise.decoder = decoders.ByteFallback()
     bytewise.save(str(tmp_path / "tokenizer.json"))
-    assert Speller(str(tmp_path)).each([*"a思".encode(), 0xE6, *b"b"]) == ["a", "…", "…", "思", "\ufffd", "b"]
+    assert TokenText(str(tmp_path)).each([*"a思".encode(), 0xE6, *b"b"]) == ["a", "…", "…", "思", "\ufffd", "b"]
 
 
 def test_many_requests_open_on_a_summary_and_a_rare_fault_keeps_its_place(page_of):
@@ -174,10 +210,10 @@ def test_many_requests_open_on_a_summary_and_a_rare_fault_keeps_its_place(page_o
     assert page.one("shares").endswith("forced 70% 210 sampled 30% 89 unknown <1% 1")
     assert "repeated_close 210" in page.one("codes")
     cards = page.all("summary")
-    assert len(cards) == MOST_REQUESTS
+    assert len(cards) == MAX_REQUESTS
     assert any("chatcmpl-300" in card for card in cards)
     assert cards[-1].startswith("sampled")
-    assert f"Showing {MOST_REQUESTS} of 300" in page.one("main")
+    assert f"Showing {MAX_REQUESTS} of 300" in page.one("main")
 
 
 def test_a_long_request_keeps_its_close_and_says_what_is_left_out(page_of):

@@ -8,7 +8,8 @@ import re
 from collections import Counter
 from typing import Any
 
-from markertrace.bundles.publishing.known_values import LABEL, Finder
+from markertrace.bundles.layout import JOURNAL_COMMAND_OUTPUT
+from markertrace.bundles.publishing.known_values import ANON_LABEL, KnownValues
 
 _HEX = "[0-9a-fA-F]"
 _UUID = rf"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"
@@ -19,7 +20,7 @@ _VALUE = (
     r"""|(?:[,;)}\]]*+[^\s"'\\,;)}\]]++)++)"""
 )
 #: Between a flag and its value, on a command line or in a list of arguments.
-_THEN = r"""(?:\\?["'],\s{0,40}|=|\s{1,40}(?:- )?)\\?["']?"""
+_AFTER_A_FLAG = r"""(?:\\?["'],\s{0,40}|=|\s{1,40}(?:- )?)\\?["']?"""
 _SECRET_NAME = (
     r"(?:api[_-]?key|access[_-]?key|secret(?:[_-]?key)?|passw(?:or)?d|credentials?|cache_salt"
     r"|(?:hf|auth|access|api|session|github)[_-]?token)"
@@ -35,7 +36,8 @@ _DOMAINS = (
 )
 _API_PATH = re.compile(r"/(?:v1(?:/(?:chat|completions|models|responses))*|health|metrics|version|tokenize)")
 
-#: In order: an earlier pattern takes text that a later one would only cut up.
+#: Private values in any text, by kind. They apply in order: an earlier pattern takes text that a later one
+#: would only cut up. Where a pattern has a group named `value`, only that group is replaced.
 _PATTERNS = [
     (kind, re.compile(pattern))
     for kind, pattern in (
@@ -48,8 +50,8 @@ _PATTERNS = [
         ("secret", r"""[?&](?:token|key|sig)=(?P<value>[^\s"'\\,;&)}\]]+)"""),
         ("secret", rf"(?:_TOKEN|_KEY){_ASSIGNED}{_VALUE}"),
         ("token", rf"(?i)(?:(?<![a-z0-9])token|_key){_ASSIGNED}{_VALUE}"),
-        ("secret", rf"{_SECRET_FLAG.pattern}{_THEN}{_VALUE}"),
-        ("secret", rf"""(?<![\w-])(?:-u|--user)(?:{_THEN})?(?P<value>[\w.@-]{{1,100}}+:[^\s"'\\]+)"""),
+        ("secret", rf"{_SECRET_FLAG.pattern}{_AFTER_A_FLAG}{_VALUE}"),
+        ("secret", rf"""(?<![\w-])(?:-u|--user)(?:{_AFTER_A_FLAG})?(?P<value>[\w.@-]{{1,100}}+:[^\s"'\\]+)"""),
         ("secret", r"://(?P<value>[\w.-]{0,100}+:(?!\d+/)[^\s@\"']{1,200}+)@"),
         ("secret", r"://(?P<value>[^\s/@\"']{1,300}+)@"),
         ("user", rf"""(?i)\buser(?:_?name)?(?: ?= ?|": ?)["']{_VALUE}"""),
@@ -91,64 +93,74 @@ _MEMBERS = [
         ("request", r"(?:x-)?request[_-]id|response_id"),
         ("id", r"system_fingerprint|(?:remote_)?engine_id"),
         # A user's command can print anything, so none of it is taken to be harmless.
-        ("output", r"command_output"),
+        ("output", JOURNAL_COMMAND_OUTPUT),
     )
 ]
 #: Names of so many users and hosts that they identify nobody, and are words of the evidence besides.
 _COMMON = frozenset({"root", "user", "admin", "test", "runner", "server", "localhost", "vllm", "none", "null", "true"})
+_MIN_SEARCHED_LENGTH = 4
+_MIN_SEARCHED_DIGITS = 5
+#: A run of letters that is longer than this is taken to be no ordinary word.
+_MAX_PLAIN_WORD = 11
 
 
-class Labels:
-    """Show it everything twice: a host that is learnt from one file is then also found bare in another."""
+class AnonLabels:
+    """The private values found so far, and the label of each.
+
+    It learns as it replaces. Give it every text once and discard the results, then again for the public texts:
+    a host that only the last file shows to be one is then also replaced in the first.
+    """
 
     def __init__(self) -> None:
-        self.hashes: set[str] = set()  # 64 hex digits that are known not to be a container
+        #: Runs of hex digits that are known to be hashes, and so are no container or request.
+        self.hashes: set[str] = set()
+        #: How many replacements were made, by kind.
         self.used: Counter[str] = Counter()
         self._labels: dict[str, tuple[str, int]] = {}
         self._counts: Counter[str] = Counter()
-        self._anywhere, self._in_prose = Finder(), Finder()
+        self._anywhere = KnownValues()
+        self._in_prose = KnownValues()
 
     def label(self, kind: str, value: str, *, everywhere: bool = False) -> str:
-        if not value or LABEL.fullmatch(value):
+        """The value's label. With `everywhere`, the value is also replaced in all later text."""
+        if not value or ANON_LABEL.fullmatch(value):
             return value
         if value not in self._labels:
             self._counts[kind] += 1
             self._labels[value] = kind, self._counts[kind]
         if everywhere:
             self._anywhere.add(value)
-        kind, number = self._labels[value]
-        self.used[kind] += 1
-        return f"anon-{kind}-{number}"
+        return self._label_of_known(value)
 
     def learn(self, kind: str, value: str) -> str:
-        """A plain word or number may also be a key or a count in the evidence, so it is hunted only in prose."""
-        hunted = len(value) >= 4 + value.isdigit() and value.lower() not in _COMMON and kind != "output"
-        plain = value.isdigit() or (value.isalpha() and len(value) < 12)
-        if hunted and plain:
-            self._in_prose.add(value)
-        return self.label(kind, value, everywhere=hunted and not plain)
+        """The value's label. The value is also searched for in later text, as widely as is safe for the evidence."""
+        min_length = _MIN_SEARCHED_DIGITS if value.isdigit() else _MIN_SEARCHED_LENGTH
+        if len(value) < min_length or value.lower() in _COMMON or kind == "output":
+            return self.label(kind, value)
+        if value.isdigit() or (value.isalpha() and len(value) <= _MAX_PLAIN_WORD):
+            self._in_prose.add(value)  # outside prose, a plain word or number may be a key or a count
+            return self.label(kind, value)
+        return self.label(kind, value, everywhere=True)
 
     def text(self, text: str) -> str:
-        for finder in (self._anywhere, self._in_prose) if " " in text else (self._anywhere,):
-            text = finder.replace(text, functools.partial(self.label, ""))
+        """The text with labels for the values that are known, and for those that a pattern finds."""
+        is_prose = " " in text
+        text = self._anywhere.replace(text, self._label_of_known)
+        if is_prose:
+            text = self._in_prose.replace(text, self._label_of_known)
         for kind, pattern in _PATTERNS:
             text = pattern.sub(functools.partial(self._replace, kind), text)
         return text
 
     def json(self, value: Any, key: str = "") -> Any:
+        """A JSON value with labels. `key` is the name that it has in its object."""
         if isinstance(value, dict):
-            ranked = "logprob" in value  # there, `token` is a piece of the reply
-            return {self.text(name): self.json(each, "" if ranked else name) for name, each in value.items()}
+            is_logprob = "logprob" in value  # there, `token` is a piece of the reply
+            return {self.text(name): self.json(each, "" if is_logprob else name) for name, each in value.items()}
         if isinstance(value, list):
-            if all(type(each) is int for each in value):
-                return value
-            keys = ("secret" if isinstance(each, str) and _SECRET_FLAG.fullmatch(each) else key for each in value)
-            return [self.json(each, name) for each, name in zip(value, [key, *keys], strict=False)]
-        if type(value) in (str, int) and (kind := next((k for k, names in _MEMBERS if names.fullmatch(key)), None)):
-            if kind != "token":
-                return self.learn(kind, str(value))
-            if isinstance(value, str) and not _MODEL_TOKEN.fullmatch(value):
-                return self.learn("secret", value)
+            return self._json_list(value, key)
+        if kind := _kind_of_member(key, value):
+            return self.learn(kind, str(value))
         if not isinstance(value, str):
             return value
         if key.endswith("sha256"):
@@ -159,22 +171,55 @@ class Labels:
 
     def survivor(self, text: str) -> str | None:
         """The label of a known value that is still in the text."""
-        return next((self.label("", value) for _, value in self._anywhere.find(text)), None)
+        return next((self._label_of_known(value) for _, value in self._anywhere.find(text)), None)
+
+    def _label_of_known(self, value: str) -> str:
+        kind, number = self._labels[value]
+        self.used[kind] += 1
+        return f"anon-{kind}-{number}"
+
+    def _json_list(self, items: list[Any], key: str) -> list[Any]:
+        if all(type(item) is int for item in items):
+            return items
+        public = []
+        follows_secret_flag = False  # as in ["--api-key", "abc"]
+        for item in items:
+            public.append(self.json(item, "secret" if follows_secret_flag else key))
+            follows_secret_flag = isinstance(item, str) and bool(_SECRET_FLAG.fullmatch(item))
+        return public
 
     def _replace(self, kind: str, match: re.Match[str]) -> str:
         group = "value" if "value" in match.re.groupindex else 0
         value = match[group]
-        harmless = value in self.hashes or _API_PATH.fullmatch(value) or LABEL.fullmatch(value.lstrip("/"))
-        if harmless or (kind == "ipv6" and not _is_address(value)):
+        if self._is_harmless(kind, value):
             return match[0]
-        if kind == "token" and _MODEL_TOKEN.fullmatch(value):
-            return match[0]
-        kind = "secret" if kind == "token" else kind
+        before = match.string[match.start() : match.start(group)]
+        after = match.string[match.end(group) : match.end()]
+        return before + self._label_of_match(kind, value) + after
+
+    def _is_harmless(self, kind: str, value: str) -> bool:
+        if value in self.hashes or _API_PATH.fullmatch(value) or ANON_LABEL.fullmatch(value.lstrip("/")):
+            return True
+        if kind == "ipv6":
+            return not _is_address(value)
+        return kind == "token" and bool(_MODEL_TOKEN.fullmatch(value))
+
+    def _label_of_match(self, kind: str, value: str) -> str:
         if kind == "url":
-            label = "/" + self.label("path", value)  # only here: /models is private after a host, and nowhere else
-        else:
-            label = self.learn("address" if kind == "ipv6" or _is_address(value) else kind, value)
-        return match.string[match.start() : match.start(group)] + label + match.string[match.end(group) : match.end()]
+            return "/" + self.label("path", value)  # not learnt: /models is private after a host, and nowhere else
+        if _is_address(value):
+            return self.learn("address", value)
+        return self.learn("secret" if kind == "token" else kind, value)
+
+
+def _kind_of_member(key: str, value: object) -> str | None:
+    """The kind of private value that a JSON member holds, if its name gives that away."""
+    if type(value) not in (str, int):
+        return None
+    kind = next((kind for kind, names in _MEMBERS if names.fullmatch(key)), None)
+    if kind != "token":
+        return kind
+    return "secret" if isinstance(value, str) and not _MODEL_TOKEN.fullmatch(value) else None
 
 
 def _is_address(text: str) -> bool:

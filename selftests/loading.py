@@ -1,6 +1,6 @@
 """Imports torch, Triton and vLLM in a process that is not a server, and says what is missing.
 
-Call `find_devices` and then `load_vllm`, before anything else imports Triton or vLLM.
+Call `open_device`, or `find_devices` and then `load_vllm`, before anything else imports Triton or vLLM.
 """
 
 from __future__ import annotations
@@ -16,6 +16,16 @@ from markertrace.errors import MarkertraceError
 from markertrace.format.header import CPU, CUDA, ROCM, Build
 from markertrace.runtime_patches.patches.provenance import describe_build, describe_installed_build
 from markertrace.selftests import interpreter
+
+
+def open_device(kind: str, source: Path | None) -> tuple[Any, Build]:
+    """The first device of that kind, ready to run the kernels of the vLLM that is returned with it."""
+    device = find_devices(kind, source)[0]
+    build = load_vllm(source, kind)
+    if kind == CPU:
+        interpreter.prepare()
+        interpreter.route_top_p_as_on_cuda()
+    return device, build
 
 
 def find_devices(kind: str, source: Path | None) -> list[Any]:

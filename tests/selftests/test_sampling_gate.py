@@ -1,11 +1,18 @@
 import json
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
+from markertrace.runtime_patches.builds.releases import TOP_P
 from markertrace.selftests import sampling_gate
 from markertrace.selftests.results import GateResult
+from tests.conftest import ROOT
+from tests.patches.trees import edit, whole_copy
 from tests.selftests.builds import BUILD
+from tests.wheels import unpacked
 
 
 @pytest.fixture
@@ -57,6 +64,51 @@ def test_exactly_the_forced_token_must_survive(after, said):
     assert said in sampling_gate.forced_problem(np.float32([[0, 1e9]]), np.float32([after]), 1)
 
 
+def test_a_hole_in_a_whole_row_mask_however_close_its_count(rows):
+    logits, native = rows
+    masked = native.copy()
+    masked[1, logits[1].argmax()] = -np.inf
+    assert "row 1 lost a logit that is larger" in sampling_gate.ordinary_whole_row_problem(logits, masked, native)
+
+
+@pytest.mark.parametrize(
+    ("after", "said"),
+    [
+        ([0, 1e9], ""),
+        ([-np.inf, 1e9], ""),
+        ([0, -np.inf], "the forced token was masked on row 0"),
+        ([1e9, 1e9], "the kernel changed a logit that it kept, on row 0"),
+    ],
+)
+def test_the_whole_row_kernel_must_keep_the_forced_token_and_may_keep_others(after, said):
+    assert sampling_gate.forced_whole_row_problem(np.float32([[0, 1e9]]), np.float32([after]), 1) == said
+
+
+@pytest.mark.parametrize(
+    ("sound", "faulty", "failing"),
+    [
+        # Without this guard, a cut that is not under the forced logit masks it, as in the split kernels of 0.32.
+        (
+            "if not (final_pivot < max_logit):",
+            "if BATCH_SIZE < 0:",
+            {"top-k, forced token", "65 rows, forced token"},
+        ),
+        (
+            "keep_mask = (logits_blk > final_pivot) & mask_n",
+            "keep_mask = (logits_blk > final_pivot + 0.1) & mask_n",
+            {"top-k, ordinary rows", "65 rows, ordinary rows"},
+        ),
+    ],
+    ids=["the forced token is masked", "the cut is too high"],
+)
+def test_a_fault_in_the_whole_row_kernel_fails_its_cases_alone(tmp_path, sound, faulty, failing):
+    site = whole_copy(unpacked("0.35.0"), tmp_path)
+    edit(site / TOP_P, sound, faulty)
+    command = [sys.executable, "-m", "tests.selftests.sampling_gate_alone", site]
+    failed = json.loads(subprocess.check_output(command, cwd=ROOT))
+    assert {re.match(r"[^,]+, \w+ \w+", name)[0] for name in failed} == failing
+
+
 @pytest.mark.parametrize(("difference", "largest", "passes"), [(3, 10, True), (4, 800, False), (4, 801, True)])
 def test_the_policys_edges(difference, largest, passes):
     assert sampling_gate.within_policy(difference, largest) is passes
@@ -83,5 +135,5 @@ def test_the_policy_and_shapes_match_the_real_gpu_receipts(evidence):
 def test_the_cuda_shapes_pass(device):
     cases = list(sampling_gate.run(GateResult("sampling", 0, 0), device, BUILD, sampling_gate.CUDA_SHAPES))
     print(*((case.name, case.figures, case.problem) for case in cases), sep="\n")
-    assert (len(cases), sum(case.figures.get("rows", 0) for case in cases)) == (16, 272)
+    assert (len(cases), sum(case.figures.get("rows", 0) for case in cases)) == (22, 276)
     assert [case.problem for case in cases if case.problem] == []

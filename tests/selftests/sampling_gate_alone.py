@@ -1,0 +1,13 @@
+"""Runs the sampling gate on an unpacked wheel, which needs a process of its own. Prints the cases that failed."""
+
+import json
+import sys
+from pathlib import Path
+
+from markertrace.selftests import loading, sampling_gate
+from markertrace.selftests.results import GateResult
+
+if __name__ == "__main__":
+    device, build = loading.open_device("cpu", Path(sys.argv[1]))
+    cases = sampling_gate.run(GateResult("sampling", 0, 0), device, build)
+    print(json.dumps([case.name for case in cases if case.problem]))

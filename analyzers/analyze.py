@@ -6,7 +6,6 @@ From a checkout, this runs with nothing installed: python3 analyzers/analyze.py 
 from __future__ import annotations
 
 import argparse
-import functools
 import os
 import sys
 import time
@@ -20,7 +19,9 @@ if not __package__:
 from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.findings.finding import CODES
 from markertrace.analyzers.findings.vocabulary import FAMILIES
+from markertrace.analyzers.receipts.receipt import Receipt
 from markertrace.analyzers.receipts.table import render_receipt
+from markertrace.analyzers.verdicts.codes import UNKNOWN, Code
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new, write_new
 from markertrace.text import printable
@@ -31,10 +32,8 @@ _EXITS = (
 
 
 def _parser(prog: str | None) -> argparse.ArgumentParser:
-    # Without a width, argparse imports shutil and three compressors to find the terminal's.
-    layout = functools.partial(argparse.HelpFormatter, width=100)
     summary = __doc__.splitlines()[0]
-    parser = argparse.ArgumentParser(prog, None, summary, _EXITS, formatter_class=layout, allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog=prog, description=summary, epilog=_EXITS, allow_abbrev=False)
     files = {
         "--logs": "worker logs: files, folders, or - for standard input",
         "--response": "API responses with token ids; without any, the traces are summarised, as not reconciled",
@@ -63,7 +62,8 @@ def _ranks(words: list[str] | None) -> list[int] | None:
     if not all(part.isascii() and part.isdigit() and len(part) < 5 for part in parts):
         raise MarkertraceError(f"--ranks is {' '.join(words)!r}. Give a count such as 4, or a list such as 0,1.")
     numbers = sorted({int(part) for part in parts})
-    return list(range(numbers[0] or 1)) if len(parts) == 1 else numbers
+    is_a_count = len(parts) == 1 and numbers != [0]
+    return list(range(numbers[0])) if is_a_count else numbers
 
 
 def _finding_codes(words: list[str] | None) -> list[str]:
@@ -73,13 +73,13 @@ def _finding_codes(words: list[str] | None) -> list[str]:
     return codes
 
 
-class _Progress:
+class _ProgressLine:
     """One line on a terminal, once the work has taken long enough to need it."""
 
     def __init__(self) -> None:
         self._due, self._shown = time.monotonic() + 0.5, False
 
-    def __call__(self, done: int, total: int) -> None:
+    def show(self, done: int, total: int) -> None:
         if time.monotonic() > self._due:
             self._due, self._shown = time.monotonic() + 0.1, True
             print(f"\rRead {done >> 20} of {total >> 20} MiB", end="", file=sys.stderr, flush=True)
@@ -89,8 +89,7 @@ class _Progress:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _run(options: argparse.Namespace) -> int:
-    fail_on = _finding_codes(options.fail_on)
+def _check_flags(options: argparse.Namespace, fail_on: list[str]) -> None:
     for code, needed in (("budget_not_received", "request"), ("text_split_mismatch", "tokenizer")):
         if code in fail_on and not (getattr(options, needed) and options.response):
             raise MarkertraceError(f"--fail-on {code} could never fail without --{needed} and --response. Add them.")
@@ -98,9 +97,12 @@ def _run(options: argparse.Namespace) -> int:
         raise MarkertraceError("--request is matched to responses by order. Add --response.")
     if options.output:
         require_new(options.output)
-    progress = _Progress()
+
+
+def _analyze(options: argparse.Namespace) -> Receipt:
+    progress = _ProgressLine()
     try:
-        receipt = analyze(
+        return analyze(
             logs=options.logs,
             responses=options.response,
             startup_logs=options.startup_logs or (),
@@ -110,24 +112,40 @@ def _run(options: argparse.Namespace) -> int:
             ranks=_ranks(options.ranks),
             tokenizer=options.tokenizer,
             family=options.family,
-            progress=progress if sys.stderr.isatty() else None,
+            progress=progress.show if sys.stderr.isatty() else None,
         )
     finally:
         progress.clear()
-    data = receipt.rows if options.format == "jsonl" else receipt.chunks
+
+
+def _write(receipt: Receipt, options: argparse.Namespace) -> None:
+    content = receipt.rows if options.format == "jsonl" else receipt.chunks
     if options.output:
-        write_new(options.output, data())
-    if options.format == "table" or (options.format == "jsonl" and options.output):
+        write_new(options.output, content())
+    rows_went_to_a_file = options.format == "jsonl" and options.output
+    if options.format == "table" or rows_went_to_a_file:
         sys.stdout.buffer.write(f"{render_receipt(receipt)}\n".encode(sys.stdout.encoding, "backslashreplace"))
     else:
-        sys.stdout.buffer.writelines(data())
+        sys.stdout.buffer.writelines(content())
     sys.stdout.flush()
-    if failed := [code for code in fail_on if code in receipt.head["summary"]["findings"]]:
-        print(f"markertrace: failing on the finding {', '.join(failed)}", file=sys.stderr)
-    # In a summary of traces alone, rotation always leaves a few requests cut, and that is no failure.
+
+
+def _has_failed(receipt: Receipt) -> bool:
+    """In a summary of traces alone, rotation always leaves a few requests cut, and that is no failure."""
     summary = receipt.head["summary"]
-    unusable = summary["requests"]["unknown"] == len(receipt) or "selftest_failed" in summary["reasons"]
-    return 1 if failed or receipt.status == "unknown" or unusable else 0
+    all_are_unknown = summary["requests"][UNKNOWN] == len(receipt)
+    return receipt.status == UNKNOWN or all_are_unknown or Code.SELFTEST_FAILED in summary["reasons"]
+
+
+def _run(options: argparse.Namespace) -> int:
+    fail_on = _finding_codes(options.fail_on)
+    _check_flags(options, fail_on)
+    receipt = _analyze(options)
+    _write(receipt, options)
+    if found := [code for code in fail_on if code in receipt.head["summary"]["findings"]]:
+        print(f"markertrace: failing on the finding {', '.join(found)}", file=sys.stderr)
+        return 1
+    return 1 if _has_failed(receipt) else 0
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 from markertrace.analyzers.inputs import sources
 from markertrace.analyzers.inputs.carriers import Carrier
-from markertrace.analyzers.inputs.sources import InMemory, Inputs, PathLike
-from markertrace.analyzers.model import ServerStart, Unreadable
-from markertrace.analyzers.traces.anvil import V1Traces
-from markertrace.analyzers.traces.header import Starts
-from markertrace.analyzers.traces.index import read_paths
+from markertrace.analyzers.inputs.sources import InMemory, Inputs, PastLimit, PathLike
+from markertrace.analyzers.loading import matcher_for
+from markertrace.analyzers.traces.index import index_logs
+from markertrace.analyzers.verdicts import sets
+from markertrace.analyzers.verdicts.model import ServerStart
 from markertrace.errors import MarkertraceError
+from markertrace.format.anvil import ANVIL
+from markertrace.format.records import NATIVE
 
 __all__ = ["InMemory", "ServerStart", "file_sizes", "server_starts", "trace_lines"]
 
@@ -25,13 +27,17 @@ def trace_lines(logs: Inputs) -> Iterator[bytes]:
     """Each trace line of either format, from its sentinel on and without its newline."""
     try:
         for source in sources.expand(logs):
-            for _, lines in Carrier(source).batches():
+            for _, lines in Carrier(source).batches(sources.ignore):
                 yield from lines
-    except Unreadable as error:
-        raise MarkertraceError(error.reason.message) from None
+    except PastLimit as error:
+        raise MarkertraceError(str(error)) from None
 
 
 def server_starts(logs: Inputs) -> list[ServerStart]:
     """Oldest first. marker-trace/v1 does not name its starts, so all of its lines count as one."""
-    index = read_paths(logs)
-    return (V1Traces(index).starts if index.v1 else []) + list(Starts(index).by_engine.values())
+    index = index_logs(sources.expand(logs))
+    formats = [ANVIL, NATIVE] if index.anvil_lines else [NATIVE]
+    starts = []
+    for trace_format in formats:
+        starts += matcher_for(trace_format, index, sets.default_for(trace_format), ranks=None).starts
+    return starts

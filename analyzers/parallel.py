@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import gc
-import hashlib
 import multiprocessing
 import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, TypeVar
 
-from markertrace.analyzers.inputs import sources
 from markertrace.analyzers.inputs.bodies import Body
-from markertrace.analyzers.inputs.sources import OnChunk, Source
-from markertrace.analyzers.inputs.spool import Spool
-from markertrace.analyzers.judging import Judge, Outcome
-from markertrace.analyzers.traces.index import Logs, read_in_turn
+from markertrace.analyzers.inputs.sources import Digest, OnChunk, Source, ignore, stored_bytes
+from markertrace.analyzers.judging import Judge, JudgedChoice
+from markertrace.analyzers.spool import Spool
+from markertrace.analyzers.traces.index import RecordIndex, index_and_hash, index_logs
 from markertrace.errors import MarkertraceError
 
-MOST_WORKERS = 8
-_BATCH_BYTES = 1 << 20
+MAX_WORKERS = 8
+BATCH_BYTES = 1 << 20
 T = TypeVar("T")
 
 #: A forked worker finds its job here, so that the index is shared and never pickled.
@@ -37,7 +36,7 @@ def _workers() -> int:
     if multiprocessing.current_process().daemon:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MOST_WORKERS)
+    return min(cores, MAX_WORKERS)
 
 
 def _become_worker(job: Callable[..., Any]) -> None:
@@ -62,72 +61,81 @@ def _pool(workers: int, job: Callable[..., T]) -> Iterator[Callable[..., Future[
         pool.shutdown(cancel_futures=True)
 
 
-def read_large_logs(found: Logs, listed: list[Source], tick: OnChunk) -> str | None:
-    """Adds the logs to `found`, and returns their hash."""
-    workers = min(_workers(), len(listed)) if all(source.size is not None for source in listed) else 1
-    shares = _shares(listed, workers)
+def index_large_logs(files: Sequence[Source], on_chunk: OnChunk) -> tuple[RecordIndex, str | None]:
+    """The index, and the hash of the files unless reading stopped at a limit."""
+    has_a_pipe = any(source.size is None for source in files)  # a pipe cannot be read once more for the hash
+    shares = _shares(files, 1 if has_a_pipe else min(_workers(), len(files)))
     spools = [Spool() for _ in shares]
-    found.spools += spools
-
-    def read_share(number: int) -> Logs:
-        logs = Logs(spools[number].descriptor)
-        for source in shares[number]:
-            logs.read(source)
-        logs.settle(to_spool=True)
-        return logs
-
     if len(shares) == 1:
-        logs = Logs(spools[0].descriptor)
-        logs_hash = read_in_turn(logs, listed, tick)
-        logs.settle(to_spool=True)
-        found.absorb(logs)
-        return logs_hash
-    limits = len(found.limits)
-    with _pool(len(shares), read_share) as submit:
+        index, sha256 = index_and_hash(files, on_chunk, spools[0])
+    else:
+        index, sha256 = _index_in_workers(shares, spools, on_chunk)
+    index.spools += spools
+    return index, sha256
+
+
+def _index_in_workers(
+    shares: list[list[Source]], spools: list[Spool], on_chunk: OnChunk
+) -> tuple[RecordIndex, str | None]:
+    """This process hashes the files meanwhile."""
+
+    def index_share(number: int) -> RecordIndex:
+        return index_logs(shares[number], spool=spools[number])
+
+    index, digest = RecordIndex(), Digest(on_chunk)
+    with _pool(len(shares), index_share) as submit:
         pending = deque(submit(number) for number in range(len(shares)))
-        digest = hashlib.sha256()
-        for chunk in (chunk for source in listed for chunk in sources.stored_bytes(source, tick)):
+        files = chain.from_iterable(shares)
+        for chunk in chain.from_iterable(stored_bytes(source, ignore) for source in files):
             digest.update(chunk)
-            if pending[0].done() and pending[0].result().limits:
+            if pending[0].done() and pending[0].result().survey.limits_passed:
                 break
         while pending:
-            found.absorb(pending.popleft().result())
-    return None if len(found.limits) > limits else digest.hexdigest()
+            index.merge(pending.popleft().result())
+    return index, None if index.survey.limits_passed else digest.hexdigest()
 
 
-def _shares(listed: list[Source], workers: int) -> list[list[Source]]:
-    """Runs of files of about equal size. They stay in order, as marker-trace/v1 needs."""
-    total, done = sum(source.size or 0 for source in listed) + 1, 0
+def _shares(files: Sequence[Source], workers: int) -> list[list[Source]]:
+    """Runs of files of about equal size. They stay in order, as the older format needs."""
+    total = sum(source.size or 0 for source in files) + 1
     shares: dict[int, list[Source]] = {}
-    for source in listed:
-        shares.setdefault((done + (source.size or 0) // 2) * workers // total, []).append(source)
-        done += source.size or 0
+    bytes_before = 0
+    for source in files:
+        middle = bytes_before + (source.size or 0) // 2
+        shares.setdefault(middle * workers // total, []).append(source)
+        bytes_before += source.size or 0
     return list(shares.values()) or [[]]
 
 
-def judge_in_batches(judge: Judge, bodies: Iterable[Body]) -> Iterator[Outcome]:
+def judge_in_batches(judge: Judge, bodies: Iterable[Body]) -> Iterator[JudgedChoice]:
+    """The same results as `judge.judge_bodies`, in the same order."""
     workers = _workers()
     if workers == 1:
-        for batch, before in _batches(bodies):
-            yield from judge.bodies(batch, before)
+        yield from judge.judge_bodies(bodies)
         return
-    with _pool(workers, judge.bodies) as submit:
-        pending: deque[Future[list[Outcome]]] = deque()
-        for batch, before in _batches(bodies):
-            pending.append(submit(batch, before))
-            if len(pending) > 2 * workers:
+
+    def judge_batch(batch: list[Body], bodies_before: int) -> list[JudgedChoice]:
+        return list(judge.judge_bodies(batch, bodies_before))
+
+    with _pool(workers, judge_batch) as submit:
+        pending: deque[Future[list[JudgedChoice]]] = deque()
+        bodies_before = 0
+        for batch in _batches(bodies):
+            pending.append(submit(batch, bodies_before))
+            bodies_before += len(batch)
+            if len(pending) > 2 * workers:  # enough to keep them busy, and no more in memory
                 yield from pending.popleft().result()
         while pending:
             yield from pending.popleft().result()
 
 
-def _batches(bodies: Iterable[Body]) -> Iterator[tuple[list[Body], int]]:
-    batch, size, before = [], 0, 0
+def _batches(bodies: Iterable[Body]) -> Iterator[list[Body]]:
+    batch, size = [], 0
     for body in bodies:
         batch.append(body)
         size += len(body.text) + sum(map(len, body.events or ()))
-        if size >= _BATCH_BYTES:
-            yield batch, before
-            batch, size, before = [], 0, before + len(batch)
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
     if batch:
-        yield batch, before
+        yield batch

@@ -120,11 +120,11 @@ def write_fleet(folder, count, at_once=256):
     return ["--logs", folder / "rank-0.log", folder / "rank-1.log", "--response", folder / "responses.jsonl"]
 
 
-def write_v1(folder, count):
+def write_anvil(folder, count):
     folder.mkdir()
     with (folder / "worker.log").open("wb") as log, (folder / "responses.jsonl").open("wb") as responses:
         for serial in range(1, count + 1):
-            evidence = traced("r " * 15 + "X! " + "a " * 14 + "$", v1=True, serial=serial, budget=15)
+            evidence = traced("r " * 15 + "X! " + "a " * 14 + "$", anvil=True, serial=serial, budget=15)
             log.write(evidence.log)
             responses.write(compact(evidence.responses[0]) + b"\n")
     return ["--logs", folder / "worker.log", "--response", folder / "responses.jsonl"]
@@ -152,7 +152,7 @@ def fleet(folder):
 
 
 def scaling(folder):
-    small, large = (seconds([*ANALYZE, *write_v1(folder / f"v1-{count}", count)], 2) for count in (200, 2000))
+    small, large = (seconds([*ANALYZE, *write_anvil(folder / f"anvil-{count}", count)], 2) for count in (200, 2000))
     show("marker-trace/v1: ten times the input", large / small, 12, detail=f"{large:.1f} s, {small:.1f} s")
 
 

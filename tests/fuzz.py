@@ -35,8 +35,8 @@ def seeds():
     from tests.analyzer.test_carriers import RESPONSE_FORMS
     from tests.traces import compact, traced
 
-    for output, v1 in (("r X! $", True), ("r T X! X a E S $ r", False), ("r r 0! 0!", False)):
-        evidence = traced(output, v1, ranks=1)
+    for output, anvil in (("r X! $", True), ("r T X! X a E S $ r", False), ("r r 0! 0!", False)):
+        evidence = traced(output, anvil, ranks=1)
         yield from (evidence.log + DIVIDER + form(evidence.responses) for form in RESPONSE_FORMS.values())
         yield from (carried(name, evidence.log) + DIVIDER + compact(evidence.responses[0]) for name in CARRIERS)
     phrase = traced("r p X! a $", ranks=1, forced_end="p X", id="x").with_response(lambda response: response.pop("id"))
@@ -47,12 +47,8 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["markertrace"]):
-        import markertrace.analyzers.analysis
-        import markertrace.analyzers.receipts.table
-        import markertrace.analyzers.traces.anvil
-        import markertrace.analyzers.traces.match
+        pass
 
-    markertrace.analyzers.analysis.analyzer_sha256 = str  # reads every source file, and no input
     corpus = ROOT / ".cache" / "fuzz" / "corpus"
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seed for seed in seeds() if len(seed) < 12_000):

@@ -9,18 +9,19 @@ token's own row; on 0 the stored token is X. What follows $ was committed, and n
 
 import copy
 import json
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from markertrace.analyzers.analysis import analyze
+from markertrace.analyzers.logs import InMemory
 from markertrace.format import records
+from markertrace.format.anvil import ANVIL_SENTINEL
+from markertrace.format.bodies import KIND_OF_TYPE, Commit, End, Resume, Settings, StoreRow, Stores
+from markertrace.format.header import Build, Header, Markers, SelftestSummary
 from markertrace.format.names import request_name
 
 IDS = {"0": 0, "r": 1, "a": 2, "p": 3, "$": 9, "O": 100, "X": 101}
 IDS |= {"T": 102, "t": 103, "x1": 104, "x2": 105, "E": 106, "S": 107}
 ROLES = {"turn_start": [107], "turn_end": [9, 106], "tool_start": [102], "tool_end": [103]}
-V1 = b"ANVIL_MARKER_TRACE "
 
 
 def ids(words):
@@ -40,19 +41,22 @@ class Evidence:
     def log(self):
         return b"".join(self.lines)
 
+    @property
+    def jsonl(self):
+        return b"".join(compact(response) + b"\n" for response in self.responses)
+
     def __add__(self, other):
         return Evidence(self.lines + other.lines, self.responses + other.responses)
 
     def write(self, folder):
         """Returns the log's path and the responses'."""
         (folder / "worker.log").write_bytes(self.log)
-        (folder / "responses.jsonl").write_bytes(b"".join(compact(r) + b"\n" for r in self.responses))
+        (folder / "responses.jsonl").write_bytes(self.jsonl)
         return folder / "worker.log", folder / "responses.jsonl"
 
     def receipt(self, **options):
-        with tempfile.TemporaryDirectory() as folder:
-            log, responses = self.write(Path(folder))
-            return analyze(**{"logs": [log], "responses": [responses], "rules": "stop-aware"} | options).document()
+        inputs = {"logs": InMemory("worker.log", self.log), "responses": InMemory("responses.jsonl", self.jsonl)}
+        return analyze(**inputs | {"rules": "stop-aware"} | options).document()
 
     def entry(self, **options):
         return self.receipt(**options)["requests"][0]
@@ -69,10 +73,10 @@ class Evidence:
         for line in self.lines:
             if not _matches(line, wanted):
                 lines.append(line)
-            elif line.startswith(V1):
-                value = json.loads(line[len(V1) :])
+            elif line.startswith(ANVIL_SENTINEL):
+                value = json.loads(line[len(ANVIL_SENTINEL) :])
                 change(value)
-                lines.append(V1 + compact(value) + b"\n")
+                lines.append(ANVIL_SENTINEL + compact(value) + b"\n")
             else:
                 waiting.append(records.parse(line))
                 if not waiting[-1].kind.endswith("+"):
@@ -90,8 +94,8 @@ class Evidence:
 
 
 def _matches(line, wanted):
-    if line.startswith(V1):
-        fields = json.loads(line[len(V1) :])
+    if line.startswith(ANVIL_SENTINEL):
+        fields = json.loads(line[len(ANVIL_SENTINEL) :])
     else:
         record = records.parse(line)
         fields = record._asdict() | {"rank": record.rank, "kind": record.kind.rstrip("+")}
@@ -111,6 +115,7 @@ class Story:
     serial: int = 1
     engine: str = "0123abcd"
     quiet: str = "L"  # what a rank saw of a row with no store
+    before_preemption: str | None = None  # what it had committed by then; the scheduler keeps what `output` shares
 
     @property
     def tokens(self):
@@ -135,73 +140,83 @@ class Story:
         return {"id": self.id, "object": "chat.completion", "choices": [choice], "prompt_token_ids": ids(self.prompt)}
 
 
-def traced(output, v1=False, **details):
+def traced(output, anvil=False, **details):
     story = Story(output, **details)
-    write = _v1_lines if v1 else _native_lines
+    write = _anvil_lines if anvil else _native_lines
     lines = [line for rank in range(story.ranks) for line in write(story, rank)]
-    if v1 and story.serial == 1:
-        lines.insert(0, V1 + compact({"schema": "marker-trace/v1", "kind": "gpu_selftest", "passed": True}) + b"\n")
+    if anvil and story.serial == 1:
+        lines.insert(
+            0, ANVIL_SENTINEL + compact({"schema": "marker-trace/v1", "kind": "gpu_selftest", "passed": True}) + b"\n"
+        )
     return Evidence(lines, [story.response()])
 
 
 def header(story):
     sources = {"vllm/v1/worker/gpu/sample/thinking_budget.py": "0" * 64}
+    build = Build(vllm="0.35.0", releases=["0.35.0"], unlisted=False, patches=[], sources=sources)
     gates = {"marker": "passed", "sampling": "passed"}
-    return {
-        "vllm": "0.35.0",
-        "releases": ["0.35.0"],
-        "unlisted": False,
-        "patches": [],
-        "sources": sources,
-        "ranks": story.ranks,
-        "topology": {"tp": story.ranks, "sharded": False},
-        "markers": {"start": ids("O"), "forced_end": ids(story.forced_end), "natural_end": ids(story.natural_end)},
-        "shaping": [],
-        "roles": ROLES,
-        "device": {"type": "cuda", "name": "a made-up GPU"},
-        "selftest": {
-            "status": "passed",
-            "device": "cuda",
-            "gates": gates,
-            "sources_sha256": records.sources_digest(sources),
-        },
-    }
+    return Header(
+        build=build,
+        ranks=story.ranks,
+        topology={"tp": story.ranks, "sharded": False},
+        markers=Markers(ids("O"), ids(story.forced_end), ids(story.natural_end)),
+        shaping=[],
+        roles=ROLES,
+        device={"type": "cuda", "name": "a made-up GPU"},
+        selftest=SelftestSummary(status="passed", device="cuda", gates=gates, sources_sha256=build.sources_sha256),
+    ).to_json()
 
 
 def _native_lines(story, rank):
-    process, prompt, tokens, stores = f"{story.engine}.{rank}.aaaaaa", ids(story.prompt), story.tokens, story.stores
-    head = header(story)
+    process, head = f"{story.engine}.{rank}.aaaaaa", header(story)
     lines = records.lines(process, 0, "selftest", "-", 1, 0, compact(head["selftest"] | {"device": head["device"]}))
     lines += records.lines(process, 1, "header", "-", 0, 0, compact(head))
-    last_open, last_close = (max(records.occurrences(prompt, ids(m)), default=-1) for m in ("O", story.natural_end))
-    request = {"prompt": len(prompt), "digest": records.prompt_digest(records.pack_tokens(prompt))}
-    request |= {"open": last_open, "close": last_close, "budget": story.budget, "max_tokens": story.cap}
-    request |= {"max_length": 1 << 20, "stop": [9], "ignore_eos": False, "top_p": 1.0, "top_k": 0, "shaping": []}
-    bodies = [("request", request)]
-    size = 2 if len(tokens) < 100 else 100
-    for first in range(0, len(tokens), size):
-        indices = range(first, min(first + size, len(tokens)))
-        state = [story.budget or 0, last_open, last_close]
-        if here := [[i + 1, len(prompt) + i, 0, 1, stores[i], 1.5, 0.25, 1, *state] for i in indices if i in stores]:
-            bodies.append(("stores", here))
-        seen = "".join("F" if i in stores else story.quiet for i in indices)
-        bodies.append(("commit", {"at": len(prompt) + first, "seen": seen, "tokens": tokens[first : first + size]}))
-    bodies.append(("end", {"length": len(prompt) + len(tokens), "steps": len(tokens)}))
     own = []
-    for kind, body in bodies:
-        name = request_name(story.id)
-        own += records.lines(process, 9 + len(own), kind, name, story.serial, len(own), compact(body))
+    for body in _bodies(story):
+        kind, name = KIND_OF_TYPE[type(body)], request_name(story.id)
+        own += records.lines(process, 9 + len(own), kind, name, story.serial, len(own), compact(body.to_json()))
     return lines + own
 
 
-def _v1_lines(story, rank):
+def _bodies(story):
+    prompt, tokens = ids(story.prompt), story.tokens
+    last_open, last_close = (max(records.occurrences(prompt, ids(m)), default=-1) for m in ("O", story.natural_end))
+    digest = records.prompt_digest(records.pack_tokens(prompt))
+    settings = Settings(
+        len(prompt), digest, last_open, last_close, story.budget, story.cap, 1 << 20, [9], False, 1.0, 0
+    )
+    yield settings
+    first = 0
+    if story.before_preemption is not None:
+        earlier = replace(story, output=story.before_preemption)
+        yield from _commits(earlier, settings, 0)
+        while first < min(len(tokens), len(earlier.tokens)) and earlier.tokens[first] == tokens[first]:
+            first += 1
+        yield Resume(len(prompt) + first)
+    yield from _commits(story, settings, first)
+    yield End(len(prompt) + len(tokens), steps=len(tokens))
+
+
+def _commits(story, settings, start):
+    tokens, stores, prompt = story.tokens, story.stores, settings.prompt_length
+    state = story.budget or 0, settings.last_open, settings.last_close
+    size = 2 if len(tokens) < 100 else 100
+    for first in range(start, len(tokens), size):
+        indices = range(first, min(first + size, len(tokens)))
+        if rows := [StoreRow(i + 1, prompt + i, 0, 1, stores[i], 1.5, 0.25, 1, *state) for i in indices if i in stores]:
+            yield Stores(rows)
+        observations = "".join("F" if i in stores else story.quiet for i in indices)
+        yield Commit(prompt + first, observations, tokens[first : first + size])
+
+
+def _anvil_lines(story, rank):
     history, stores = ids(story.prompt), story.stores
     prompt, budget = len(history), -1 if story.budget is None else story.budget
     positions = {str(marker): list(records.occurrences(history, [marker])) for marker in ids("O X")}
 
     def line(kind, **fields):
         common = {"schema": "marker-trace/v1", "kind": kind, "rank": rank, "request": story.serial, "slot": 3}
-        return V1 + compact(common | fields) + b"\n"
+        return ANVIL_SENTINEL + compact(common | fields) + b"\n"
 
     yield line("request_start", prompt_length=prompt, budget=story.budget, max_tokens=story.cap)
     for index, token in enumerate(story.tokens):

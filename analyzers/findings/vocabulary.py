@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from markertrace.analyzers.model import ServerStart
+from markertrace.analyzers.verdicts.model import ServerStart
 from markertrace.errors import MarkertraceError
 from markertrace.format.roles import SPELLINGS, roles_in
 
@@ -29,36 +28,48 @@ FAMILIES: Mapping[str, Mapping[int, Roles]] = {
 }
 
 
+def _preset_for(open_marker: Sequence[int], families: Iterable[Mapping[int, Roles]]) -> Roles:
+    return next((roles for presets in families for token, roles in presets.items() if token in open_marker), {})
+
+
 class Vocabulary:
-    def __init__(self, tokenizer: str | None = None, family: str | None = None) -> None:
+    """`tokenizer` is one from the tokenizers package."""
+
+    def __init__(self, tokenizer: Any = None, family: str | None = None) -> None:
         if family is not None and family not in FAMILIES:
             raise MarkertraceError(f"There is no family {family!r}. Choose one of: {', '.join(FAMILIES)}.")
         self._family = family
-        self._tokenizer = load_tokenizer(tokenizer) if tokenizer else None
-        self._own_roles = roles_in(self._tokenizer.get_vocab()) if self._tokenizer else None
-        self.has_text = self._tokenizer is not None
+        self._tokenizer = tokenizer
+        self.has_text = tokenizer is not None
+        self._tokenizer_roles: Roles = roles_in(tokenizer.get_vocab()) if self.has_text else {}
 
     def check(self, starts: Sequence[ServerStart]) -> None:
         """Another model's tokenizer would hide true findings and raise false ones."""
-        for start in starts if self._own_roles else ():
-            traced = set(self._roles_by_trace(start).get("turn_start", ()))
-            other_turns = traced and self._own_roles and traced.isdisjoint(self._own_roles["turn_start"])
-            if start.markers and (other_turns or not self.knows([*start.markers.start, *start.markers.forced_end])):
-                raise MarkertraceError(
-                    "The tokenizer lacks the trace's marker or turn ids, so it is another model's. Pass the served one."
-                )
+        if self.has_text and not all(map(self._tokenizer_fits, starts)):
+            raise MarkertraceError(
+                "The tokenizer lacks the trace's marker or turn ids, so it is another model's. Pass the served one."
+            )
+
+    def _tokenizer_fits(self, start: ServerStart) -> bool:
+        if start.markers is None:
+            return True
+        turn_starts = set(self._roles_without_tokenizer(start).get("turn_start", ()))
+        if turn_starts and turn_starts.isdisjoint(self._tokenizer_roles["turn_start"]):
+            return False
+        return self.knows([*start.markers.start, *start.markers.forced_end])
 
     def roles(self, start: ServerStart) -> Roles:
-        return self._own_roles or self._roles_by_trace(start)
+        return self._tokenizer_roles or self._roles_without_tokenizer(start)
 
-    def _roles_by_trace(self, start: ServerStart) -> Roles:
-        traced: Roles = start.header.get("roles", {})
-        if not self._family and any(traced.values()):
-            return traced
-        opening = start.markers.start if start.markers else ()
-        families = [FAMILIES[self._family]] if self._family else FAMILIES.values()
-        fitting = (roles for presets in families for token, roles in presets.items() if token in opening)
-        return next(fitting, next(iter(FAMILIES[self._family].values())) if self._family else {})
+    def _roles_without_tokenizer(self, start: ServerStart) -> Roles:
+        """From the named family; else from the header; else from the preset whose open marker the trace uses."""
+        open_marker = start.markers.start if start.markers else ()
+        if self._family:
+            presets = FAMILIES[self._family]
+            return _preset_for(open_marker, [presets]) or next(iter(presets.values()))
+        if start.header and any(start.header.roles.values()):
+            return start.header.roles
+        return _preset_for(open_marker, FAMILIES.values())
 
     def text(self, tokens: Sequence[int], special: bool = False) -> str:
         assert self._tokenizer
@@ -66,22 +77,3 @@ class Vocabulary:
 
     def knows(self, tokens: Sequence[int]) -> bool:
         return self._tokenizer is not None and max(tokens, default=0) < self._tokenizer.get_vocab_size()
-
-
-def load_tokenizer(place: str) -> Any:
-    """`place` is a tokenizer.json, a folder that holds one, or a model's name on Hugging Face."""
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise MarkertraceError("--tokenizer needs the tokenizers package. Run: pip install tokenizers") from None
-    path = os.path.join(place, "tokenizer.json") if os.path.isdir(place) else place
-    is_a_name = not os.path.exists(place) and place.count("/") == 1 and place[0] not in "./" and place[-5:] != ".json"
-    try:
-        if is_a_name:
-            return Tokenizer.from_pretrained(place)
-        with open(path, encoding="utf-8-sig") as file:
-            return Tokenizer.from_str(file.read())
-    except Exception as error:  # the library raises nothing narrower
-        raise MarkertraceError(
-            f"Cannot load a tokenizer from {path}: {error!s:.200}. Give a tokenizer.json, its folder or a model's name."
-        ) from None

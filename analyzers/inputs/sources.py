@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import codecs
+import gzip
+import hashlib
 import io
 import os
 import re
@@ -13,7 +15,6 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import BinaryIO, NamedTuple
 
-from markertrace.analyzers.model import Unreadable
 from markertrace.errors import MarkertraceError
 
 BLOCK = 1 << 20
@@ -27,6 +28,32 @@ STDIN = "-"
 PathLike = str | os.PathLike[str]
 #: Sees each chunk of a file as it is read, to hash it or to show progress.
 OnChunk = Callable[[bytes], object]
+
+
+def ignore(chunk: bytes) -> None:
+    """An OnChunk for callers that need neither."""
+
+
+class Digest:
+    """Hashes chunks on their way to another OnChunk."""
+
+    def __init__(self, on_chunk: OnChunk) -> None:
+        self._on_chunk = on_chunk
+        self._sha256 = hashlib.sha256()
+
+    def update(self, chunk: bytes) -> None:
+        self._sha256.update(chunk)
+        self._on_chunk(chunk)
+
+    def hexdigest(self) -> str:
+        return self._sha256.hexdigest()
+
+
+class PastLimit(Exception):
+    """Reading stopped at one of the stated limits."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Check that it is the right file, or split it."
 
 
 class InMemory(NamedTuple):
@@ -57,8 +84,10 @@ class Source(NamedTuple):
         return "standard input" if self.is_stdin else os.path.basename(self.path)
 
 
-def expand(inputs: Inputs) -> list[Source]:
+def expand(inputs: Inputs | None) -> list[Source]:
     """One input or several. A folder stands for the files under it, in natural order, less the hidden ones."""
+    if inputs is None:
+        return []
     if isinstance(inputs, (str, bytes, os.PathLike, InMemory)):
         inputs = [inputs]
     return [source for each in inputs for source in _sources_of(each)]
@@ -83,15 +112,20 @@ def _listing(path: str, in_folder: bool = False) -> list[Source]:
     if not stat.S_ISDIR(facts.st_mode):
         return [Source(path, facts.st_size if stat.S_ISREG(facts.st_mode) else None, in_folder)]
     with os.scandir(path) as entries:
-        wanted = [e for e in entries if e.name[0] != "." and (e.is_file() or e.is_dir(follow_symlinks=False))]
-    return [source for entry in sorted(wanted, key=lambda e: _natural(e.name)) for source in _listing(entry.path, True)]
+        wanted = list(filter(_is_listed, entries))
+    wanted.sort(key=lambda entry: _natural(entry.name))
+    return [source for entry in wanted for source in _listing(entry.path, in_folder=True)]
+
+
+def _is_listed(entry: os.DirEntry[str]) -> bool:
+    return not entry.name.startswith(".") and (entry.is_file() or entry.is_dir(follow_symlinks=False))
 
 
 def _natural(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(24), name), name
 
 
-def stored_bytes(source: Source, on_chunk: OnChunk = len) -> Iterator[bytes]:
+def stored_bytes(source: Source, on_chunk: OnChunk) -> Iterator[bytes]:
     left = sys.maxsize if source.size is None else source.size
     try:
         with _open(source) as file:
@@ -122,13 +156,17 @@ def blocks(source: Source, on_chunk: OnChunk, damaged: Callable[[str], object]) 
         chunks = (text.encode() for text in codecs.iterdecode(chunks, "utf-16", "replace"))
     elif head.startswith(codecs.BOM_UTF8):
         chunks = chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
+    yield from _in_whole_lines(chunks, source.name)
 
-    unfinished: list[bytes] = []
+
+def _in_whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    unfinished: list[bytes] = []  # the start of a line whose end has not come yet
     held = 0
     for chunk in chunks:
         end = chunk.rfind(b"\n") + 1
-        if held + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE:
-            raise past_limit(f"{source.name} has a line longer than the limit of {MAX_LINE >> 20} MiB")
+        rest_of_line = chunk.find(b"\n") if end else len(chunk)
+        if held + rest_of_line > MAX_LINE:
+            raise PastLimit(f"{name} has a line longer than the limit of {MAX_LINE >> 20} MiB")
         if end:
             yield b"".join([*unfinished, memoryview(chunk)[:end]])
             unfinished, held = [], 0
@@ -138,18 +176,12 @@ def blocks(source: Source, on_chunk: OnChunk, damaged: Callable[[str], object]) 
         yield b"".join([*unfinished, b"\n"])
 
 
-def past_limit(problem: str) -> Unreadable:
-    return Unreadable("past_limit", f"{problem}. Check that it is the right file, or split it.")
-
-
 def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     head = next(filter(None, chunks), b"")
     return head, chain([head], chunks)
 
 
 def _unzipped(chunks: Iterator[bytes], name: str, damaged: Callable[[str], object]) -> Iterator[bytes]:
-    import gzip
-
     stream, produced = _ChunkReader(chunks), 0
     held: list[bytes] = []  # while the ratio is suspect, so that a bomb is refused before any of it is parsed
     try:
@@ -158,7 +190,7 @@ def _unzipped(chunks: Iterator[bytes], name: str, damaged: Callable[[str], objec
                 produced += len(chunk)
                 if produced > min(MAX_UNZIPPED, max(RATIO_ALLOWANCE, MAX_RATIO * stream.consumed)):
                     limits = f"{MAX_RATIO} times its size or {MAX_UNZIPPED >> 30} GiB"
-                    raise past_limit(f"{name} unzips to more than the limit of {limits}")
+                    raise PastLimit(f"{name} unzips to more than the limit of {limits}")
                 held.append(chunk)
                 if produced <= MAX_RATIO * stream.consumed:
                     yield from held
@@ -171,6 +203,8 @@ def _unzipped(chunks: Iterator[bytes], name: str, damaged: Callable[[str], objec
 
 
 class _ChunkReader(io.RawIOBase):
+    """Chunks as a file, so that gzip can read them while they are hashed."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._current = chunks, io.BytesIO()
         self.consumed = 0

@@ -1,149 +1,145 @@
-"""One request's entry in a receipt."""
+"""Builds a request's entry from its judgement and its findings."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from markertrace.analyzers.findings import catalog
-from markertrace.analyzers.findings.finding import POST_STOP_TAIL
-from markertrace.analyzers.findings.spans import History
+from markertrace.analyzers.facts.client import Choice, RequestedBudget
+from markertrace.analyzers.findings.catalog import find
+from markertrace.analyzers.findings.output import TracedOutput
 from markertrace.analyzers.findings.vocabulary import Vocabulary
-from markertrace.analyzers.model import Choice, RankTrace, Reason, Store, Trace
-from markertrace.analyzers.responses.requests import Asked
-from markertrace.analyzers.verdicts import rules
+from markertrace.analyzers.receipts.entry import (
+    Close,
+    Ending,
+    Entry,
+    Output,
+    OutputRank,
+    OutputStep,
+    OutputStore,
+    RankEvidence,
+)
+from markertrace.analyzers.verdicts.codes import FORCED, UNKNOWN, Reason
+from markertrace.analyzers.verdicts.endings import ON_THE_RESPONSES_WORD
+from markertrace.analyzers.verdicts.judge import Judgement, unknown_close
+from markertrace.analyzers.verdicts.model import RankTrace, Store, Trace
+from markertrace.analyzers.verdicts.ruleset import CloseVerdict
 from markertrace.format.records import BYPASSED, DECLINED, SKIPPED, STORED, UNSEEN
 
-Entry = dict[str, Any]
-RECONCILED, UNKNOWN = "reconciled", "unknown"
 _SAW = {STORED: "store", DECLINED: "no_store", SKIPPED: "no_budget_in_batch", BYPASSED: "bypassed", UNSEEN: "nothing"}
-_ON_THE_RESPONSES_WORD = ("stop_string", "repetition", "abort")
 
 
-def unjudged(choice: Choice, reasons: list[Reason], closes: list[Entry] | None = None) -> Entry:
-    return {
-        "id": choice.id,
-        "choice": choice.number,
-        "status": UNKNOWN if reasons else RECONCILED,
-        "closes": closes or [],
-        "reasons": [reason._asdict() for reason in reasons],
-        "findings": [],
-        "tokens": len(choice.tokens),
-        "budget": None,
-        "reasoning_tokens": None,
-        "forced_indices": None,
-        "ended": None,
-        "tail": None,
-        "engine": None,
-    }
+def bare_entry(choice: Choice, judgement: Judgement) -> Entry:
+    """All that can be said without a trace."""
+    return Entry(
+        id=choice.id,
+        choice=choice.number,
+        status=judgement.status,
+        closes=_numbered(judgement.closes),
+        reasons=judgement.reasons,
+        findings=[],
+        tokens=len(choice.tokens),
+        forced_indices=judgement.forced_indices,
+    )
 
 
-def unmatched(choice: Choice, reason: Reason, marker: list[int]) -> Entry:
-    """`marker` is the close, if the logs leave no doubt about it."""
-    indices = rules.close_indices(choice.tokens, marker) if marker else []
-    closes = [_close(rules.Close(at, UNKNOWN, [UNKNOWN] * len(marker)), n) for n, at in enumerate(indices, start=1)]
-    return unjudged(choice, [reason], closes)
-
-
-def judged(
-    rule_set: rules.RuleSet, trace: Trace, choice: Choice, asked: Asked | None, vocabulary: Vocabulary, full: bool
+def traced_entry(
+    choice: Choice,
+    trace: Trace,
+    judgement: Judgement,
+    vocabulary: Vocabulary,
+    requested: RequestedBudget | None = None,
+    *,
+    with_output: bool,
 ) -> Entry:
-    """With `full`, or where something is wrong, the entry holds every token and row, for a report."""
-    reasons, closes = rules.judge(rule_set, trace, choice)
-    entry = unjudged(choice, reasons, [_close(close, n) for n, close in enumerate(closes, start=1)])
-    entry["engine"] = trace.start.engine
-    unsound = trace.reasons or trace.start.reasons
-    if reasons and (unsound or any(rule(trace, choice) for rule in rules.DESCRIBES_THE_RESPONSE)):
+    """Where something is wrong, the entry holds its output even without `with_output`."""
+    entry = bare_entry(choice, judgement)
+    entry.engine = trace.start.engine
+    if not judgement.describes_output:
         return entry
 
-    history = History(trace, choice, [close.at for close in closes], vocabulary.roles(trace.start))
-    found = catalog.find(history, asked, vocabulary)
-    kept = {rank: {store.at: store for store in view.stores if store.kept} for rank, view in trace.ranks.items()}
-    for close, item in zip(closes, entry["closes"], strict=True):
-        if close.verdict != UNKNOWN:
-            item |= _evidence(close, history, kept)
-    entry["findings"] = [
-        {"code": f.code, "index": f.at, "message": f.message, "next_step": f.next_step, "evidence": f.evidence}
-        for f in found
-    ]
-    entry["budget"], entry["reasoning_tokens"] = history.settings.budget, history.reasoning_tokens
-    entry["tail"] = len(trace.longest.tokens) - len(choice.tokens)
-    if not reasons:
-        entry["forced_indices"] = history.forced
-    if history.ending:
-        entry["ended"] = {
-            "by": history.ending,
-            "proof": "response" if history.ending in _ON_THE_RESPONSES_WORD else "trace",
-        }
-    if full or reasons or any(finding.code != POST_STOP_TAIL for finding in found):
-        entry["output"] = _output(history)
+    output = TracedOutput(trace, choice, judgement, vocabulary.roles(trace.start))
+    entry.findings = find(output, requested, vocabulary)
+    entry.budget = output.settings.budget
+    entry.reasoning_tokens = output.reasoning_tokens
+    _add_evidence(entry.closes, output)
+    if judgement.is_finished:
+        entry.tail = len(trace.longest.tokens) - len(choice.tokens)
+    if judgement.ending:
+        entry.ended = Ending(judgement.ending, "response" if judgement.ending in ON_THE_RESPONSES_WORD else "trace")
+    if with_output or entry.reasons or entry.faults:
+        entry.output = _output(output)
     return entry
 
 
-def withdrawn(entry: Entry, reason: Reason) -> Entry:
-    """The same entry, once another one has cast doubt on its match."""
-    closes = [
-        _close(rules.Close(c["index"], UNKNOWN, [UNKNOWN] * len(c["origins"])), c["ordinal"]) for c in entry["closes"]
-    ]
-    return unjudged(Choice("", entry["id"], entry["choice"]), [reason], closes) | {"tokens": entry["tokens"]}
+def as_ambiguous(entry: Entry, reason: Reason) -> Entry:
+    """The same entry without all that came from its trace, once that may be another request's."""
+    closes = _numbered([unknown_close(close.index, len(close.origins)) for close in entry.closes])
+    return Entry(entry.id, entry.choice, UNKNOWN, closes, reasons=[reason], findings=[], tokens=entry.tokens)
 
 
-def _close(close: rules.Close, ordinal: int) -> Entry:
-    return {"index": close.at, "verdict": close.verdict, "ordinal": ordinal, "origins": close.origins}
+def _numbered(closes: list[CloseVerdict]) -> list[Close]:
+    return [Close(close.index, close.verdict, number, close.origins) for number, close in enumerate(closes, start=1)]
 
 
-def _evidence(close: rules.Close, history: History, kept: dict[int, dict[int, Store]]) -> Entry:
-    """What the model would have done is judged by the first forced token, as the later ones follow from it."""
-    index = close.at + close.origins.index(close.verdict)
-    evidence: Entry = {}
-    if close.verdict == rules.FORCED:
-        first, lead_in = index, len(history.markers.forced_end) - 1
-        while index - first < lead_in and history.is_forced(first - 1):  # a phrase may come before the close
-            first -= 1
-        store = history.stores[first]
-        evidence = {
-            "first_forced_index": first,
-            "logit": store.logit,
-            "probability": store.probability,
-            "was_argmax": None if store.top_token is None else store.top_token == store.token,
-            "top_token": store.top_token,
-            "accepted_draft": store.accepted_draft,
-        }
-    evidence["shaping"] = [*history.settings.shaping, *history.trace.start.header.get("shaping", ())]
-    evidence["ranks"] = [_rank_evidence(rank, view, kept[rank], index) for rank, view in history.trace.ranks.items()]
-    return evidence
+def _add_evidence(closes: list[Close], output: TracedOutput) -> None:
+    trace, header = output.trace, output.trace.start.header
+    shaping = [*output.settings.shaping, *(header.shaping if header else ())]
+    kept = {rank: view.kept_stores() for rank, view in trace.ranks.items()}
+    for close in closes:
+        if close.verdict == UNKNOWN:
+            continue
+        deciding = close.index + close.origins.index(close.verdict)
+        close.shaping = shaping
+        close.ranks = [_rank_evidence(rank, view, kept[rank], deciding) for rank, view in trace.ranks.items()]
+        if close.verdict == FORCED:
+            _add_first_store(close, output.stores[_first_forced_index(output, deciding)])
 
 
-def _rank_evidence(rank: int, view: RankTrace, kept: dict[int, Store], index: int) -> Entry:
-    evidence: Entry = {
-        "rank": rank,
-        "saw": _SAW[view.seen[index]],
-        "stores": len(view.stores),
-        "stores_kept": len(kept),
-    }
+def _first_forced_index(output: TracedOutput, index: int) -> int:
+    """The budget may force a phrase before the close."""
+    earliest = index - len(output.markers.forced_end) + 1
+    while index > earliest and output.is_forced(index - 1):
+        index -= 1
+    return index
+
+
+def _add_first_store(close: Close, store: Store) -> None:
+    close.first_forced_index = store.index
+    close.logit = store.logit
+    close.probability = store.probability
+    close.was_argmax = None if store.top_token is None else store.top_token == store.token
+    close.top_token = store.top_token
+    close.accepted_draft = store.accepted_draft
+
+
+def _rank_evidence(rank: int, view: RankTrace, kept: dict[int, Store], index: int) -> RankEvidence:
+    evidence = RankEvidence(rank, _SAW[view.observations[index]], len(view.stores), len(kept))
     if store := kept.get(index):
-        evidence["step"], evidence["row"] = store.step, store.row
+        evidence.step, evidence.row = store.step, store.row
     return evidence
 
 
-def _output(history: History) -> Entry:
-    trace = history.trace
-    budget = history.settings.budget
-    return {
-        "token_ids": trace.longest.tokens,
-        "seen": rules.merged_sight(trace),
-        "spans": [[span.first, span.until] for span in history.spans],
-        "budget_lines": [] if budget is None else [due[0] for span in history.spans if (due := history.due(span))],
-        "ranks": [
-            {
-                "rank": rank,
-                "stores": [_store(store) for store in view.stores],
-                "steps": [{"step": s.number, "index": s.at, "kept": s.kept, "rows": s.rows} for s in view.steps],
-            }
-            for rank, view in trace.ranks.items()
-        ],
-    }
+def _output(output: TracedOutput) -> Output:
+    return Output(
+        token_ids=output.trace.longest.tokens,
+        seen=output.trace.observations(),
+        spans=[(span.first, span.until) for span in output.spans],
+        budget_lines=[due[0] for span in output.spans if (due := output.due(span))],
+        ranks=[_output_rank(rank, view) for rank, view in output.trace.ranks.items()],
+    )
 
 
-def _store(store: Store) -> Entry:
-    fields = ("step", "row", "kept", "token", "logit", "probability", "top_token")
-    return {"index": store.at} | {name: getattr(store, name) for name in fields}
+def _output_rank(rank: int, view: RankTrace) -> OutputRank:
+    steps = [OutputStep(step.number, step.index, step.rows_kept, step.observations) for step in view.steps]
+    return OutputRank(rank, list(map(_output_store, view.stores)), steps)
+
+
+def _output_store(store: Store) -> OutputStore:
+    return OutputStore(
+        index=store.index,
+        step=store.step,
+        row=store.row,
+        kept=store.kept,
+        token=store.token,
+        logit=store.logit,
+        probability=store.probability,
+        top_token=store.top_token,
+    )

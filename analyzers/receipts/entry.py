@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from markertrace.analyzers.findings.finding import Finding
 from markertrace.analyzers.verdicts.codes import FORCED, UNKNOWN, Reason, Status, Verdict
+from markertrace.analyzers.verdicts.judge import origin_on_stored_row
 from markertrace.format.bodies import Number
 
 
@@ -88,6 +89,11 @@ class Output:
     budget_lines: list[int]
     ranks: list[OutputRank]
 
+    def stored_origins(self) -> dict[int, Verdict]:
+        """For each committed row that was stored to, by index: forced, or unknown if another token came out."""
+        kept = (store for rank in self.ranks for store in rank.stores if store.kept)
+        return {store.index: origin_on_stored_row(self.token_ids[store.index], store.token) for store in kept}
+
 
 @dataclass
 class Entry:
@@ -102,7 +108,7 @@ class Entry:
     reasoning_tokens: int | None = None
     forced_indices: list[int] | None = None  # None unless it is reconciled
     ended: Ending | None = None
-    tail: int | None = None
+    tail: int | None = None  # None unless the trace describes the output to its end
     engine: str | None = None
     output: Output | None = None
 
@@ -112,6 +118,36 @@ class Entry:
 
     def encode(self) -> bytes:
         return _encoder.encode(self).encode()
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> Entry:
+        """Only for what `encode` wrote, as nothing is checked. Decode a stranger's receipt with msgspec."""
+        entry = cls(**value)
+        entry.closes = [_close_from_json(close) for close in value["closes"]]
+        entry.reasons = [Reason(**reason) for reason in value["reasons"]]
+        entry.findings = [Finding(**finding) for finding in value["findings"]]
+        entry.ended = Ending(**value["ended"]) if value["ended"] else None
+        entry.output = _output_from_json(value["output"]) if "output" in value else None
+        return entry
+
+
+def _close_from_json(value: dict[str, Any]) -> Close:
+    close = Close(**value)
+    close.ranks = [RankEvidence(**rank) for rank in value.get("ranks", ())]
+    return close
+
+
+def _output_from_json(value: dict[str, Any]) -> Output:
+    output = Output(**value)
+    output.ranks = [
+        OutputRank(
+            rank["rank"],
+            stores=[OutputStore(**store) for store in rank["stores"]],
+            steps=[OutputStep(**step) for step in rank["steps"]],
+        )
+        for rank in value["ranks"]
+    ]
+    return output
 
 
 _ONLY_IF_FORCED = ("first_forced_index", "logit", "probability", "was_argmax", "top_token", "accepted_draft")

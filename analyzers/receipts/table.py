@@ -6,56 +6,48 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from markertrace.analyzers.findings.finding import POST_STOP_TAIL
-from markertrace.analyzers.receipts.entries import Entry
-from markertrace.analyzers.receipts.receipt import Receipt
+from markertrace.analyzers.receipts.entry import Close, Entry, Output
+from markertrace.analyzers.receipts.receipt import Receipt, Tally
+from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED, Reason
 from markertrace.text import printable, shorten
 
-MOST_REQUESTS = 20
-_MOST_CLOSES = 5
+MAX_REQUESTS = 20
+MAX_CLOSES = MAX_FINDINGS = 5
 _LEGEND = "r reasoning, a answer, X close, ! forced, ? store lost, | budget, $ end, ( ) never received"
 
 
 def render(document: Mapping[str, Any]) -> str:
-    return _render(document, _chosen(document["requests"], list(map(_is_healthy, document["requests"]))))
+    """For a receipt that we wrote and have loaded again."""
+    entries = [Entry.from_json(request) for request in document["requests"]]
+    return _render(document, [entries[number] for number in _numbers_to_show(list(map(Tally.of, entries)))])
 
 
 def render_receipt(receipt: Receipt) -> str:
     """The same, without holding every request in memory."""
-    healthy = [
-        all(key.startswith(("requests", "closes")) or key.endswith(POST_STOP_TAIL) for key in t)
-        for t in receipt.tallies()
-    ]
-    return _render(receipt.head, [receipt.entry(number) for number in _chosen(range(len(receipt)), healthy)])
+    return _render(receipt.head, [receipt.entry(number) for number in _numbers_to_show(receipt.tallies)])
 
 
-def _is_healthy(entry: Entry) -> bool:
-    return not entry["reasons"] and all(finding["code"] == POST_STOP_TAIL for finding in entry["findings"])
-
-
-def _chosen(requests: Sequence[Any], healthy: list[bool]) -> list[Any]:
+def _numbers_to_show(tallies: Sequence[Tally]) -> list[int]:
     """In their own order, but with the troubled ones sure of a place."""
-    return [requests[number] for number in sorted(sorted(range(len(healthy)), key=healthy.__getitem__)[:MOST_REQUESTS])]
+    troubled_first = sorted(range(len(tallies)), key=lambda number: tallies[number].is_healthy)
+    return sorted(troubled_first[:MAX_REQUESTS])
 
 
 def _render(head: Mapping[str, Any], shown: list[Entry]) -> str:
     summary = head["summary"]
+    reasons = [Reason(**reason) for reason in head["reasons"]]
     total = sum(summary["requests"].values())
     closes = ", ".join(f"{count} {verdict}" for verdict, count in summary["closes"].items())
     status = head["status"].replace("_", " ")
-    lines = [f"{status} under {head['rules']}: {total} request{'s' * (total != 1)}; closes: {closes}"]
-    lines += [f"  {reason['code']}: {reason['message']}" for reason in head["reasons"]]
+    lines = [f"{status} under {head['rules']}: {total} request{'' if total == 1 else 's'}; closes: {closes}"]
+    lines += [f"  {reason.code}: {reason.message}" for reason in reasons]
     if shown:
-        names = [_name(entry, number) for number, entry in enumerate(shown, start=1)]
-        width = max(len("REQUEST"), *map(len, names))
-        lines += ["", f"{'REQUEST':<{width}}  {'CLOSE':>6}  {'VERDICT':<8} EVIDENCE"]
-        for name, entry in zip(names, shown, strict=True):
-            lines += _request(f"{name:<{width}}", entry, head["reasons"])
+        lines += ["", *_requests(shown, reasons)]
     if total > len(shown):
         lines.append(f"... and {total - len(shown)} more. --output keeps them all.")
     if total > 1:
         lines += [f"{group}: {_counts(summary[group])}" for group in ("reasons", "findings") if summary[group]]
-    legend = [_LEGEND] if any("output" in entry for entry in shown) else []
+    legend = [_LEGEND] if any(entry.output for entry in shown) else []
     if legend or head["notes"]:
         lines += ["", *legend, *head["notes"]]
     return "\n".join(printable(line.rstrip()) for line in lines)
@@ -65,60 +57,86 @@ def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{code} {count}" for code, count in counts.items())
 
 
+def _requests(entries: list[Entry], already_said: list[Reason]) -> Iterator[str]:
+    names = [_name(entry, number) for number, entry in enumerate(entries, start=1)]
+    width = max(len("REQUEST"), *map(len, names))
+    yield f"{'REQUEST':<{width}}  {'CLOSE':>6}  {'VERDICT':<8} EVIDENCE"
+    for name, entry in zip(names, entries, strict=True):
+        yield from _closes(name.ljust(width), entry)
+        yield from (f"  {line}" for line in _details(entry, already_said))
+
+
 def _name(entry: Entry, number: int) -> str:
-    name = shorten(printable(entry["id"]), 40) if entry["id"] else f"response {number}"
-    return f"{name}[{entry['choice']}]" if entry["choice"] else name
+    name = shorten(printable(entry.id), 40) if entry.id else f"response {number}"
+    return f"{name}[{entry.choice}]" if entry.choice else name
 
 
-def _request(name: str, entry: Entry, said: list[Any]) -> Iterator[str]:
-    for close in entry["closes"][:_MOST_CLOSES]:
-        yield f"{name}  {close['index']:>6}  {close['verdict']:<8} {evidence(close)}"
+def _closes(name: str, entry: Entry) -> Iterator[str]:
+    if not entry.closes:
+        yield f"{name}  {'-':>6}  {'unknown' if entry.reasons else 'no close'}"
+    for close in entry.closes[:MAX_CLOSES]:
+        yield f"{name}  {close.index:>6}  {close.verdict:<8} {_evidence(close)}"
         name = " " * len(name)
-    if not entry["closes"]:
-        yield f"{name}  {'-':>6}  {'unknown' if entry['reasons'] else 'no close'}"
-    if len(entry["closes"]) > _MOST_CLOSES:
-        yield f"  ... and {len(entry['closes']) - _MOST_CLOSES} more closes"
-    if "output" in entry:
-        yield f"  {strip(entry)}"
-    if entry["ended"] and entry["ended"]["proof"] == "response":
-        yield f"  ended by {entry['ended']['by'].replace('_', ' ')}, on the response's word"
-    yield from (f"  {reason['code']}: {reason['message']}" for reason in entry["reasons"] if reason not in said)
-    for finding in [finding for finding in entry["findings"] if finding["code"] != POST_STOP_TAIL][:_MOST_CLOSES]:
-        yield f"  {finding['code']}: {finding['message']} {finding['next_step']}"
+    if len(entry.closes) > MAX_CLOSES:
+        yield f"  ... and {len(entry.closes) - MAX_CLOSES} more closes"
 
 
-def evidence(close: Mapping[str, Any]) -> str:
-    if "ranks" not in close:
+def _details(entry: Entry, already_said: list[Reason]) -> Iterator[str]:
+    if entry.output:
+        yield _strip(entry, entry.output)
+    if entry.ended and entry.ended.proof == "response":
+        yield f"ended by {entry.ended.by.replace('_', ' ')}, on the response's word"
+    for reason in entry.reasons:
+        if reason not in already_said:
+            yield f"{reason.code}: {reason.message}"
+    for finding in entry.faults[:MAX_FINDINGS]:
+        yield f"{finding.code}: {finding.message} {finding.next_step}"
+
+
+def _evidence(close: Close) -> str:
+    witnesses = [rank for rank in close.ranks if rank.saw != "nothing"]
+    if not witnesses:
         return ""
-    ranks = [rank for rank in close["ranks"] if rank["saw"] != "nothing"]
-    where = f"rank{'s' * (len(ranks) > 1)} {','.join(str(rank['rank']) for rank in ranks)}"
-    if close["verdict"] == "sampled":
-        parts = [f"{ranks[0]['saw'].replace('_', ' ')} on {where}"]
+    first = witnesses[0]
+    where = f"rank{'s' if len(witnesses) > 1 else ''} {','.join(str(rank.rank) for rank in witnesses)}"
+    if close.verdict == SAMPLED:
+        parts = [f"{first.saw.replace('_', ' ')} on {where}"]
     else:
-        parts = [f"stored on {where}", f"{ranks[0]['stores_kept']} of {ranks[0]['stores']} stores kept"]
-        if isinstance(close["probability"], float):
-            parts.append(f"p={close['probability']:.2g} before the store")
-        if close["was_argmax"]:
-            parts.append("the model's top choice anyway")
-    return "; ".join([*parts, *(f"shaped by {name}" for name in close["shaping"])])
+        parts = [f"stored on {where}", f"{first.stores_kept} of {first.stores} stores kept"]
+    if isinstance(close.probability, float):
+        parts.append(f"p={close.probability:.2g} before the store")
+    if close.was_argmax:
+        parts.append("the model's top choice anyway")
+    parts += [f"shaped by {name}" for name in close.shaping]
+    return "; ".join(parts)
 
 
-def strip(entry: Entry) -> str:
+def _strip(entry: Entry, output: Output) -> str:
     """The output in a line, such as `r*64 | X! a*10 $ (a)`."""
-    output, received = entry["output"], entry["tokens"]
-    symbols = ["a"] * len(output["token_ids"])
-    for first, until in output["spans"]:
-        symbols[max(first - 1, 0) : until] = "r" * (until - max(first - 1, 0))
-    for close in entry["closes"]:
-        symbols[close["index"] : close["index"] + len(close["origins"])] = "X" * len(close["origins"])
-    symbols[received:] = "a" * (len(symbols) - received)
-    stored = {store["index"]: store["token"] for rank in output["ranks"] for store in rank["stores"] if store["kept"]}
-    for index, token in stored.items():
-        symbols[index] += "!" if output["token_ids"][index] == token else "?"
-    for index in output["budget_lines"]:
+    symbols = _symbols(entry, output)
+    received, tail = symbols[: entry.tokens], symbols[entry.tokens :]
+    if entry.tail is None:
+        end = "(unfinished)"
+    elif tail:
+        end = f"$ ({_runs(tail)})"
+    else:
+        end = "$"
+    return shorten(f"{_runs(received)} {end}", 110)
+
+
+def _symbols(entry: Entry, output: Output) -> list[str]:
+    symbols = ["a"] * len(output.token_ids)
+    for first, until in output.spans:
+        for index in range(max(first - 1, 0), until):  # the open marker counts as reasoning
+            symbols[index] = "r"
+    for close in entry.closes:
+        for index in range(close.index, close.index + len(close.origins)):
+            symbols[index] = "X"
+    for index, origin in output.stored_origins().items():
+        symbols[index] += "!" if origin == FORCED else "?"
+    for index in output.budget_lines:
         symbols[index] = f"| {symbols[index]}"
-    tail = f" ({_runs(symbols[received:])})" if len(symbols) > received else ""
-    return shorten(f"{_runs(symbols[:received])} ${tail}", 110)
+    return symbols
 
 
 def _runs(symbols: Iterable[str]) -> str:

@@ -2,139 +2,129 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-from zlib import crc32
 
-from markertrace.analyzers.inputs import sniff, sources
+from markertrace.analyzers.facts.survey import MAX_EXAMPLES, LogSurvey
+from markertrace.analyzers.inputs import sniff
 from markertrace.analyzers.inputs.carriers import Carrier
-from markertrace.analyzers.inputs.sources import OnChunk, Source
-from markertrace.analyzers.model import Reason, Unreadable
+from markertrace.analyzers.inputs.sources import Digest, OnChunk, PastLimit, Source, ignore
+from markertrace.analyzers.spool import Place, Spool
+from markertrace.analyzers.traces.anvil_lines import AnvilLine, read_line
 from markertrace.format import records
 
-if TYPE_CHECKING:
-    from markertrace.analyzers.inputs.spool import Place, Spool
-    from markertrace.analyzers.traces.anvil_lines import V1Line
-
+# These are plain tuples of undecoded bytes, as a fleet's log has millions of lines and they may wait on disk.
 #: A line's piece number, kind and JSON.
-Piece = tuple[int, bytes, bytes]
-#: The lines of one request on one rank, or some of them: process, serial, pieces.
-Fragment = tuple[bytes, bytes, list[Piece]]
-HELD_LINES = 30_000
-_DIGITS = bytes.maketrans(b"abcdefghijklmnop", b"0123456789abcdef")
+RawPiece = tuple[int, bytes, bytes]
+#: Some lines of one request on one rank: the process, the request's serial there, and the lines.
+Fragment = tuple[bytes, bytes, list[RawPiece]]
+
+MAX_HELD_LINES = 30_000
+_NO_REQUEST = records.NO_REQUEST.encode()
 
 
-class Logs:
-    """What some logs hold. With a `spool` descriptor, requests' records go there once there are many."""
+class RecordIndex:
+    """What some logs hold."""
 
-    def __init__(self, spool: int | None = None) -> None:
-        self._spool = spool
-        self._held: dict[tuple[bytes, bytes, bytes], list[Piece]] = {}
-        self._held_lines = 0
+    def __init__(self) -> None:
+        self.survey = LogSurvey()
+        #: By the request's name.
         self.requests: dict[bytes, list[Fragment | Place]] = {}
-        #: Process, then serial, in the order first seen.
-        self.processes: dict[bytes, dict[bytes, set[Piece]]] = {}
-        self.spools: list[Spool] = []  # kept open for as long as `requests` points into them
-        self.v1: list[V1Line] = []
-        self.limits: list[Reason] = []
-        self.losses: dict[str, None] = {}
-        self.untraced: list[str] = []
-        self.damaged, self.first_damaged = 0, ""
-        self.newer_format = ""
+        #: What each process logged about itself, by process and then by serial, in the order first seen.
+        self.processes: dict[bytes, dict[bytes, set[RawPiece]]] = {}
+        self.anvil_lines: list[AnvilLine] = []
+        #: Kept open for as long as `requests` points into them.
+        self.spools: list[Spool] = []
 
-    def read(self, source: Source, on_chunk: OnChunk = len) -> None:
-        carrier, traced = Carrier(source), False
+    def merge(self, later: RecordIndex) -> None:
+        self.survey.merge(later.survey)
+        for name, fragments in later.requests.items():
+            self.requests.setdefault(name, []).extend(fragments)
+        for process, serials in later.processes.items():
+            known = self.processes.setdefault(process, {})  # even if it logged only requests
+            for serial, pieces in serials.items():
+                known.setdefault(serial, set()).update(pieces)
+        self.anvil_lines += later.anvil_lines
+        self.spools += later.spools
+
+
+def index_logs(files: Sequence[Source], on_chunk: OnChunk = ignore, spool: Spool | None = None) -> RecordIndex:
+    """With a spool, requests' records wait there and not in memory."""
+    indexer = _Indexer(spool)
+    for source in files:
+        indexer.read(source, on_chunk)
+    indexer.flush()
+    return indexer.index
+
+
+def index_and_hash(
+    files: Sequence[Source], on_chunk: OnChunk, spool: Spool | None = None
+) -> tuple[RecordIndex, str | None]:
+    """The hash is None if reading stopped at a limit."""
+    digest = Digest(on_chunk)
+    index = index_logs(files, digest.update, spool)
+    return index, None if index.survey.limits_passed else digest.hexdigest()
+
+
+class _Indexer:
+    def __init__(self, spool: Spool | None) -> None:
+        self.index = RecordIndex()
+        self._survey = self.index.survey
+        self._spool = spool
+        #: Lines that are not yet in the index, by request name, process and serial.
+        self._held: dict[tuple[bytes, bytes, bytes], list[RawPiece]] = {}
+        self._held_lines = 0
+
+    def read(self, source: Source, on_chunk: OnChunk) -> None:
+        carrier = Carrier(source)
+        has_trace_lines = False
         try:
             for numbers, lines in carrier.batches(on_chunk):
-                traced = traced or bool(lines)
-                self._file(source.name, numbers, lines)
-                if self._held_lines > HELD_LINES and self._spool is not None:
-                    self.settle(to_spool=True)
-        except Unreadable as error:
-            self.limits.append(error.reason)
-        self.losses |= carrier.losses
-        if not traced and len(self.untraced) < 3:
-            self.untraced.append(f"{source.name} holds {sniff.describe(carrier.head)}")
+                has_trace_lines |= bool(lines)
+                self._add_lines(source, numbers, lines)
+                if self._spool and self._held_lines > MAX_HELD_LINES:
+                    self.flush()
+        except PastLimit as error:
+            self._survey.limits_passed.append(str(error))
+        self._survey.carrier_losses += carrier.losses
+        if not has_trace_lines and len(self._survey.other_contents) < MAX_EXAMPLES:
+            self._survey.other_contents.append(f"{source.name} holds {sniff.describe(carrier.head)}")
 
-    def _file(self, name: str, numbers: Sequence[int], lines: list[bytes]) -> None:
-        held, prefix = self._held, records.PREFIX.rstrip()
+    def _add_lines(self, source: Source, numbers: Sequence[int], lines: list[bytes]) -> None:
+        held = self._held
         self._held_lines += len(lines)
         for number, line in zip(numbers, lines, strict=True):
-            text = line[:-9]
-            try:
-                version, process, _, kind, request, serial, piece, body = text.split(b" ", 7)
-                if version == prefix and line[-9:].translate(_DIGITS) == b" %08x" % crc32(text):
-                    held.setdefault((request, process, serial), []).append((int(piece), kind, body))
-                    continue
-            except ValueError:
-                pass
-            self._file_other(f"{name} line {number}", line)
+            fields = records.split(line)
+            if fields is None:
+                self._add_other(f"{source.name} line {number}", line)
+            else:
+                _, process, _, kind, request, serial, piece, body = fields
+                held.setdefault((request, process, serial), []).append((int(piece), kind, body))
 
-    def _file_other(self, where: str, line: bytes) -> None:
+    def _add_other(self, where: str, line: bytes) -> None:
+        survey = self._survey
         if not line.startswith(records.SENTINEL):
-            from markertrace.analyzers.traces.anvil_lines import read_line
-
-            self.v1.append(read_line(line, where))
-        elif line.startswith(records.PREFIX) or line[-8:] != records.checksum(line[:-9]):
-            self.damaged += 1
-            self.first_damaged = self.first_damaged or where
+            anvil_line = read_line(line, where)
+            self.index.anvil_lines.append(anvil_line)
+            survey.anvil_kinds.add(anvil_line.kind)
+        elif records.is_sealed(line) and not line.startswith(records.PREFIX):
+            version = line.split()[0].decode(errors="replace")[:30]
+            survey.newer_format = f"{where} is in format {version}. Upgrade markertrace."
         else:
-            self.newer_format = f"{where} is in format {line.split()[0].decode()[:30]}. Upgrade markertrace."
+            survey.damaged_lines += 1
+            survey.first_damaged_line = survey.first_damaged_line or where
 
-    def settle(self, to_spool: bool = False) -> None:
-        """File what is held. Must be called after the last `read`."""
+    def flush(self) -> None:
         names, fragments = [], []
         for (request, process, serial), pieces in self._held.items():
-            serials = self.processes.setdefault(process, {})
-            if request == b"-":
+            serials = self.index.processes.setdefault(process, {})
+            if request == _NO_REQUEST:
                 serials.setdefault(serial, set()).update(pieces)
-            elif pieces:
+            else:
                 names.append(request)
                 fragments.append((process, serial, pieces))
-        filed: list[Any] = fragments
-        if to_spool and self._spool is not None:
-            from markertrace.analyzers.inputs import spool
-
-            filed = spool.append(self._spool, fragments)
+        filed: Sequence[Fragment | Place] = self._spool.append(fragments) if self._spool else fragments
         for name, fragment in zip(names, filed, strict=True):
-            self.requests.setdefault(name, []).append(fragment)
+            self.index.requests.setdefault(name, []).append(fragment)
+        self._survey.has_native_records = bool(self.index.processes)
+        self._survey.has_native_requests = bool(self.index.requests)
         self._held, self._held_lines = {}, 0
-
-    def absorb(self, other: Logs) -> None:
-        for name, fragments in other.requests.items():
-            self.requests.setdefault(name, []).extend(fragments)
-        for process, serials in other.processes.items():
-            for serial, pieces in serials.items():
-                self.processes.setdefault(process, {}).setdefault(serial, set()).update(pieces)
-        self.v1 += other.v1
-        self.limits += other.limits
-        self.losses |= other.losses
-        self.untraced = [*self.untraced, *other.untraced][:3]
-        self.damaged += other.damaged
-        self.first_damaged = self.first_damaged or other.first_damaged
-        self.newer_format = other.newer_format or self.newer_format
-
-    def why_lost(self) -> str:
-        """What the logs themselves show about a missing record, to follow a reason's message."""
-        signs = list(self.losses)[:3]
-        if self.damaged:
-            signs.append(f"{self.damaged} lines are cut or altered, the first at {self.first_damaged}.")
-        if self.newer_format:
-            signs.append(self.newer_format)
-        return "".join(f" {sign}" for sign in signs)
-
-
-def read_in_turn(logs: Logs, listed: Sequence[Source], progress: OnChunk = len) -> str | None:
-    """Returns the hash of the files, or None if one was refused before its end."""
-    digest, limits = hashlib.sha256(), len(logs.limits)
-    for source in listed:
-        logs.read(source, lambda chunk: (digest.update(chunk), progress(chunk)))  # type: ignore[func-returns-value]
-    return digest.hexdigest() if len(logs.limits) == limits else None
-
-
-def read_paths(paths: sources.Inputs) -> Logs:
-    logs = Logs()
-    read_in_turn(logs, sources.expand(paths))
-    logs.settle()
-    return logs

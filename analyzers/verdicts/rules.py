@@ -1,16 +1,19 @@
-"""The frozen rules. A released set never changes its verdicts: a change is a new version. No I/O here."""
+"""Rules about a trace and its response together, in either format."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from itertools import combinations
 
-from markertrace.analyzers.model import Choice, RankTrace, Reason, Settings, Store, Trace
-from markertrace.errors import MarkertraceError
-from markertrace.format.records import BYPASSED, DECLINED, NATIVE, SKIPPED, STORED, UNSEEN, occurrences
+from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.verdicts.codes import UNKNOWN, Code, Reason
+from markertrace.analyzers.verdicts.endings import ending_of, engine_stop
+from markertrace.analyzers.verdicts.model import RankTrace, Trace
+from markertrace.analyzers.verdicts.ruleset import CloseVerdict
+from markertrace.format.records import BYPASSED, DECLINED, SKIPPED, STORED, UNSEEN
 
-FORCED, SAMPLED, UNKNOWN = "forced", "sampled", "unknown"
-SIGHTS = {
+_SAME_RUN = "Check that both are from the same run."
+_SAVE_AGAIN = " Save the log again, a moment later."
+_OBSERVATION_TEXT = {
     STORED: "a store",
     DECLINED: "no store",
     SKIPPED: "no budget in the batch",
@@ -18,229 +21,166 @@ SIGHTS = {
     UNSEEN: "nothing",
 }
 
-Rule = Callable[[Trace, Choice], Reason | None]
-
-
-class RuleSet(NamedTuple):
-    name: str
-    rules: Sequence[Rule]
-
-
-class Close(NamedTuple):
-    at: int
-    verdict: str
-    origins: list[str]  # one for each token of the marker
-
-
-class Judgement(NamedTuple):
-    reasons: list[Reason]
-    closes: list[Close]
-
-
-def judge(rule_set: RuleSet, trace: Trace, choice: Choice) -> Judgement:
-    """Each rule may rely on those before it. Any reason makes every close of the request unknown."""
-    reasons = [*trace.start.reasons, *trace.reasons]
-    for rule in rule_set.rules:
-        if reasons:
-            break
-        if reason := rule(trace, choice):
-            reasons.append(reason)
-    marker = trace.start.markers.natural_end if trace.start.markers else ()
-    indices = close_indices(choice.tokens, marker) if marker else []
-    if reasons:
-        return Judgement(reasons, [Close(index, UNKNOWN, [UNKNOWN] * len(marker)) for index in indices])
-
-    stores = kept_stores(trace)
-    closes = []
-    for index in indices:
-        origins = [origin(choice.tokens[i], stores.get(i)) for i in range(index, index + len(marker))]
-        verdict = FORCED if FORCED in origins else UNKNOWN if UNKNOWN in origins else SAMPLED
-        closes.append(Close(index, verdict, origins))
-        if verdict == UNKNOWN:
-            message = f"the close at index {index} came from a row on which the budget had stored another token"
-            reasons.append(Reason("store_not_honoured", message))
-    return Judgement(reasons, closes)
-
-
-def origin(token: int, store: Store | None) -> str:
-    """Only for a row that is known to have been observed."""
-    if store is None:
-        return SAMPLED
-    return FORCED if store.token == token else UNKNOWN
-
-
-def close_indices(tokens: Sequence[int], marker: Sequence[int]) -> list[int]:
-    found: list[int] = []
-    for index in occurrences(tokens, marker):
-        if not found or index >= found[-1] + len(marker):
-            found.append(index)
-    return found
-
-
-def kept_stores(trace: Trace) -> dict[int, Store]:
-    return {store.at: store for rank in trace.ranks.values() for store in rank.stores if store.kept}
-
-
-def merged_sight(trace: Trace) -> str:
-    """Under batch-sharded sampling, each row was seen only by the rank that owned it."""
-    views = {rank.seen for rank in trace.ranks.values()}
-    if len(views) == 1:
-        return views.pop()
-    width = max(map(len, views))
-    columns = zip(*(view.ljust(width, UNSEEN) for view in sorted(views)), strict=True)
-    return "".join(next((letter for letter in column if letter != UNSEEN), UNSEEN) for column in columns)
-
 
 def every_rank_is_present(trace: Trace, choice: Choice) -> Reason | None:
     """An absent rank may have seen something else, or may be the only one that saw the store."""
-    if missing := [rank for rank in trace.start.ranks if rank not in trace.ranks]:
-        message = f"the logs hold nothing of it from rank {missing[0]}. Pass every rank's log."
-        return Reason("missing_rank", message + trace.start.losses)
-    if extra := [rank for rank in trace.ranks if rank not in trace.start.ranks]:
-        expected = ", ".join(map(str, trace.start.ranks))
-        return Reason("unexpected_rank", f"rank {extra[0]} traced it, but the ranks are {expected}. See --ranks.")
+    for rank in trace.start.ranks:
+        if rank not in trace.ranks:
+            message = f"the logs hold nothing of it from rank {rank}. Pass every rank's log."
+            return Reason(Code.MISSING_RANK, message + trace.start.signs_of_loss)
     return None
 
 
-def _distinct_views(trace: Trace) -> list[tuple[int, RankTrace]]:
-    """Ranks that wrote the very same records share one view, which is checked once, under the first of them."""
-    views: dict[int, tuple[int, RankTrace]] = {}
-    for rank, view in trace.ranks.items():
-        views.setdefault(id(view), (rank, view))
-    return list(views.values())
+def no_rank_is_unexpected(trace: Trace, choice: Choice) -> Reason | None:
+    for rank in trace.ranks:
+        if rank not in trace.start.ranks:
+            expected = ", ".join(map(str, trace.start.ranks))
+            return Reason(Code.UNEXPECTED_RANK, f"rank {rank} traced it, but the ranks are {expected}. See --ranks.")
+    return None
 
 
 def ranks_agree(trace: Trace, choice: Choice) -> Reason | None:
-    views = _distinct_views(trace)
-    for i, (rank, view) in enumerate(views):
-        for other_rank, other in views[i + 1 :]:
-            if view.settings != other.settings:
-                return Reason("ranks_disagree", f"ranks {rank} and {other_rank} had different settings for it")
-            index = _first_disagreement(view, other, trace.start.sharded)
-            if index is not None:
-                sights = f"rank {rank} {_sight(view, index)}; rank {other_rank} {_sight(other, index)}"
-                return Reason("ranks_disagree", f"at {_step_of(index, view, other)}index {index}, {sights}")
+    for (rank, view), (other_rank, other) in combinations(_distinct_views(trace).items(), 2):
+        if view.settings != other.settings:
+            return Reason(Code.RANKS_DISAGREE, f"ranks {rank} and {other_rank} had different settings for it")
+        index = _first_disagreement(view, other, trace.start.is_sharded)
+        if index is not None:
+            accounts = f"rank {rank} {_account(view, index)}; rank {other_rank} {_account(other, index)}"
+            return Reason(Code.RANKS_DISAGREE, f"at {_place(index, view, other)}, {accounts}")
     return None
 
 
-def _first_disagreement(one: RankTrace, other: RankTrace, sharded: bool) -> int | None:
-    stored, other_stored = ({s.at: s.token for s in rank.stores if s.kept} for rank in (one, other))
-    rows = zip(one.tokens, other.tokens, one.seen, other.seen, strict=False)
-    for index, (token, other_token, seen, other_seen) in enumerate(rows):
-        both_saw = not sharded or UNSEEN not in (seen, other_seen)
-        if token != other_token or (both_saw and (seen, stored.get(index)) != (other_seen, other_stored.get(index))):
-            return index
+def _distinct_views(trace: Trace) -> dict[int, RankTrace]:
+    """Ranks that saw just the same are checked once, under the first of them."""
+    views: dict[int, RankTrace] = {}
+    for rank, view in trace.ranks.items():
+        if view not in views.values():
+            views[rank] = view
+    return views
+
+
+def _first_disagreement(one: RankTrace, other: RankTrace, is_sharded: bool) -> int | None:
+    stored = {index: store.token for index, store in one.kept_stores().items()}
+    other_stored = {index: store.token for index, store in other.kept_stores().items()}
     shorter, longer = sorted((one, other), key=lambda rank: len(rank.tokens))
-    return len(shorter.tokens) if shorter.ended and len(shorter.tokens) < len(longer.tokens) else None
+    for index in range(len(shorter.tokens)):
+        if one.tokens[index] != other.tokens[index]:
+            return index
+        saw, other_saw = one.observations[index], other.observations[index]
+        if is_sharded and UNSEEN in (saw, other_saw):
+            continue  # another rank owned the row
+        if saw != other_saw or stored.get(index) != other_stored.get(index):
+            return index
+    if shorter.ended and len(shorter.tokens) < len(longer.tokens):
+        return len(shorter.tokens)
+    return None
 
 
-def _sight(rank: RankTrace, index: int) -> str:
+def _account(rank: RankTrace, index: int) -> str:
     if index >= len(rank.tokens):
         return "committed nothing"
-    return f"committed token {rank.tokens[index]} and saw {SIGHTS[rank.seen[index]]}"
+    return f"committed token {rank.tokens[index]} and saw {_OBSERVATION_TEXT[rank.observations[index]]}"
 
 
-def _step_of(index: int, *ranks: RankTrace) -> str:
-    numbers = [step.number for rank in ranks for step in rank.steps if step.at <= index < step.at + step.kept]
-    numbers += [store.step for rank in ranks for store in rank.stores if store.kept and store.at == index]
-    return f"step {numbers[-1]}, " if numbers else ""
+def _place(index: int, *ranks: RankTrace) -> str:
+    """The index, with its step where a record names that."""
+    steps = [step.number for rank in ranks for step in rank.steps if 0 <= index - step.index < step.rows_kept]
+    steps += [store.step for rank in ranks for store in rank.stores if store.kept and store.index == index]
+    return f"step {steps[-1]}, index {index}" if steps else f"index {index}"
 
 
 def response_is_a_prefix_of_the_commits(trace: Trace, choice: Choice) -> Reason | None:
-    returned = choice.tokens
-    for rank, view in _distinct_views(trace):
-        if view.tokens[: len(returned)] == returned:
+    for rank, view in _distinct_views(trace).items():
+        if view.tokens[: len(choice.tokens)] == choice.tokens:
             continue
-        for index, (committed, token) in enumerate(zip(view.tokens, returned, strict=False)):
-            if committed != token:
-                message = f"at index {index}, rank {rank} committed token {committed}, but the response has {token}"
-                return Reason("sequence_mismatch", message + ". Check that both are from the same run.")
-        counts = f"{len(view.tokens)} tokens were committed on rank {rank} and {len(returned)} returned"
+        for index, (committed, returned) in enumerate(zip(view.tokens, choice.tokens, strict=False)):
+            if committed != returned:
+                message = f"at index {index}, rank {rank} committed token {committed}, but the response has {returned}"
+                return Reason(Code.SEQUENCE_MISMATCH, f"{message}. {_SAME_RUN}")
+        counts = f"{len(view.tokens)} tokens were committed on rank {rank} and {len(choice.tokens)} returned"
         if view.ended:
-            return Reason("sequence_mismatch", counts + ". Check that both are from the same run.")
-        advice = trace.start.losses or " Save the log again, a moment later."
-        return Reason("incomplete_trace", f"{counts}, and the trace has no end.{advice}")
+            return Reason(Code.SEQUENCE_MISMATCH, f"{counts}. {_SAME_RUN}")
+        advice = trace.start.signs_of_loss or _SAVE_AGAIN
+        return Reason(Code.INCOMPLETE_TRACE, f"{counts}, and the trace has no end.{advice}")
     return None
 
 
-def nothing_was_committed_beyond_it(trace: Trace, choice: Choice) -> Reason | None:
+def nothing_was_committed_beyond_the_response(trace: Trace, choice: Choice) -> Reason | None:
     committed, returned = len(trace.longest.tokens), len(choice.tokens)
-    if committed != returned:
-        return Reason(
-            "sequence_mismatch",
-            f"{committed} tokens were committed and {returned} returned. The response is a prefix of the commits, "
-            "as when a worker runs past a stop; --rules stop-aware allows for that.",
-        )
-    if unended := [rank for rank, view in trace.ranks.items() if not view.ended]:
-        return Reason("missing_end", f"rank {unended[0]} has no end record, so it may have committed more")
+    if committed == returned:
+        return None
+    return Reason(
+        Code.SEQUENCE_MISMATCH,
+        f"{committed} tokens were committed and {returned} returned. The response is a prefix of the commits, "
+        "as when a worker runs past a stop; --rules stop-aware allows for that.",
+    )
+
+
+def every_rank_has_ended(trace: Trace, choice: Choice) -> Reason | None:
+    for rank, view in trace.ranks.items():
+        if not view.ended:
+            return Reason(Code.MISSING_END, f"rank {rank} has no end record, so it may have committed more")
     return None
 
 
-def ending(settings: Settings, choice: Choice) -> str | None:
-    """What ended the response, or None if the settings do not explain its finish_reason."""
-    count, finish = len(choice.tokens), choice.finish_reason
-    if finish in ("repetition", "abort"):
-        return finish
-    if finish in ("stop", "tool_calls"):
-        if count and choice.tokens[-1] in settings.stop_ids and choice.stop_reason in (None, choice.tokens[-1]):
-            return "stop_token"
-        if isinstance(choice.stop_reason, str):
-            return "stop_string"
-    if finish in ("length", "tool_calls"):
-        if count == settings.max_tokens:
-            return "max_tokens"
-        if settings.prompt_length + count == settings.max_length:
-            return "max_model_len"
-    return None
-
-
-def response_ends_where_the_engine_stops(trace: Trace, choice: Choice) -> Reason | None:
+def response_does_not_run_past_a_stop(trace: Trace, choice: Choice) -> Reason | None:
     settings, count = trace.longest.settings, len(choice.tokens)
-    body = choice.tokens[:-1]
-    if passed := [body.index(stop) for stop in settings.stop_ids if stop in body]:
-        return Reason("stop_mismatch", f"the response goes on past the stop token at index {min(passed)}")
+    before_the_last = choice.tokens[:-1]
+    if passed := [before_the_last.index(stop) for stop in settings.stop_ids if stop in before_the_last]:
+        return Reason(Code.STOP_MISMATCH, f"the response goes on past the stop token at index {min(passed)}")
     if settings.max_tokens is not None and count > settings.max_tokens:
-        return Reason("stop_mismatch", f"the response has {count} tokens, but max_tokens was {settings.max_tokens}")
-    if ending(settings, choice) is None:
-        return Reason(
-            "stop_mismatch",
-            f"the response ends after {count} tokens with finish_reason {choice.finish_reason!r:.40} and stop_reason "
-            f"{choice.stop_reason!r:.40}, which the traced stop ids {list(settings.stop_ids)!s:.80} and max_tokens "
-            f"{settings.max_tokens} do not explain. Check that it was saved whole.",
-        )
+        return Reason(Code.STOP_MISMATCH, f"the response has {count} tokens, but max_tokens was {settings.max_tokens}")
     return None
+
+
+def settings_explain_the_ending(trace: Trace, choice: Choice) -> Reason | None:
+    settings = trace.longest.settings
+    if ending_of(settings, choice):
+        return None
+    stated = f"finish_reason {choice.finish_reason!r:.40} and stop_reason {choice.stop_reason!r:.40}"
+    traced = f"stop ids {list(settings.stop_ids)!s:.80} and max_tokens {settings.max_tokens}"
+    return Reason(
+        Code.STOP_MISMATCH,
+        f"the response ends after {len(choice.tokens)} tokens with {stated}, which the traced {traced} do not explain. "
+        "Check that it was saved whole.",
+    )
 
 
 def tokens_were_not_replayed(trace: Trace, choice: Choice) -> Reason | None:
     if "replay" in trace.longest.settings.shaping:
-        return Reason("replayed_tokens", "trace_decode_token_ids dictated the tokens, so none was forced or sampled")
+        return Reason(Code.REPLAYED_TOKENS, "trace_decode_token_ids dictated the tokens, so none was forced or sampled")
     return None
 
 
 def every_row_was_observed(trace: Trace, choice: Choice) -> Reason | None:
     """Absence of a record is never "sampled"."""
-    seen = merged_sight(trace)[: len(choice.tokens)]
-    if BYPASSED in seen:
-        message = f"the batch had a budget, but its kernel did not run for index {seen.index(BYPASSED)}"
-        return Reason("unobserved_row", message)
-    if UNSEEN in seen:
-        return Reason("unobserved_row", f"no rank observed the row that index {seen.index(UNSEEN)} was committed from")
+    observations = trace.observations()[: len(choice.tokens)]
+    if BYPASSED in observations:
+        message = f"the batch had a budget, but its kernel did not run for index {observations.index(BYPASSED)}"
+        return Reason(Code.UNOBSERVED_ROW, message)
+    if UNSEEN in observations:
+        message = f"no rank observed the row that index {observations.index(UNSEEN)} was committed from"
+        return Reason(Code.UNOBSERVED_ROW, message)
     return None
 
 
-#: When these hold, the trace describes the response, whether or not it can be judged.
-DESCRIBES_THE_RESPONSE = (every_rank_is_present, ranks_agree, response_is_a_prefix_of_the_commits)
-_OBSERVED = (tokens_were_not_replayed, every_row_was_observed)
-EXACT_1 = RuleSet("exact/1", (*DESCRIBES_THE_RESPONSE, nothing_was_committed_beyond_it, *_OBSERVED))
-STOP_AWARE_1 = RuleSet("stop-aware/1", (*DESCRIBES_THE_RESPONSE, response_ends_where_the_engine_stops, *_OBSERVED))
-_BY_NAME = {"exact/1": EXACT_1, "stop-aware/1": STOP_AWARE_1, "exact": EXACT_1, "stop-aware": STOP_AWARE_1}
+def store_was_honoured(close: CloseVerdict) -> Reason | None:
+    if close.verdict != UNKNOWN:
+        return None
+    message = f"the close at index {close.index} came from a row on which the budget had stored another token"
+    return Reason(Code.STORE_NOT_HONOURED, message)
 
 
-def resolve(name: str) -> RuleSet:
-    if name not in _BY_NAME:
-        raise MarkertraceError(f"There is no rule set {name!r}. Choose one of: {', '.join(_BY_NAME)}.")
-    return _BY_NAME[name]
-
-
-def default_for(trace_format: str) -> RuleSet:
-    return STOP_AWARE_1 if trace_format == NATIVE else EXACT_1
+def request_has_finished(trace: Trace) -> Reason | None:
+    """Without a response, only a stop token, a cap or an end record shows that no more tokens came."""
+    shortest = trace.shortest
+    count = len(shortest.tokens)
+    if engine_stop(shortest) or any(view.ended and len(view.tokens) == count for view in trace.ranks.values()):
+        return None
+    lengths = {rank: len(view.tokens) for rank, view in trace.ranks.items()}
+    if len(set(lengths.values())) == 1:
+        stops = f"its records stop at {count} tokens"
+    else:
+        stops = ", ".join(f"rank {rank} stops at {length} tokens" for rank, length in lengths.items())
+    advice = trace.start.signs_of_loss or " If it was still running, save the log again later."
+    return Reason(Code.INCOMPLETE_TRACE, f"the request is unfinished: {stops}, and more may have followed.{advice}")

@@ -20,6 +20,11 @@ CUDA, ROCM, CPU = "cuda", "rocm", "cpu"
 FAILED_SELFTEST_PREFIX = b'{"status":"failed"'
 
 
+def sources_digest(sources: Mapping[str, str]) -> str:
+    listing = "".join(f"{sources[name]}  {name}\n" for name in sorted(sources))
+    return hashlib.sha256(listing.encode(errors="replace")).hexdigest()
+
+
 class Markers(NamedTuple):
     """Token ids. The budget forces `forced_end`; a close is `natural_end`, whoever wrote it."""
 
@@ -77,8 +82,7 @@ class Build:
     @property
     def sources_sha256(self) -> str:
         """Binds a selftest's result to these files."""
-        listing = "".join(f"{self.sources[name]}  {name}\n" for name in sorted(self.sources))
-        return hashlib.sha256(listing.encode(errors="replace")).hexdigest()
+        return sources_digest(self.sources)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -9,7 +9,7 @@ import hashlib
 import sys
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 SENTINEL = b"MARKERTRACE/"
@@ -36,6 +36,7 @@ OBSERVATIONS = STORED + DECLINED + SKIPPED + BYPASSED + UNSEEN
 
 # Ray takes lines that differ only in words with digits for repeats, so the checksum has none.
 _LETTERS = bytes.maketrans(b"0123456789abcdef", b"abcdefghijklmnop")
+_FIELDS, _PIECE_FIELD = 8, 6
 _SUFFIX = len(b" abcdefgh\n")
 #: Always allowed for, so that a repeated header is cut at the same places and its pieces are exact repeats.
 _SEQUENCE_DIGITS = 14
@@ -90,13 +91,29 @@ def lines(process: str, sequence: int, kind: str, request: str, serial: int, pie
         body, sequence, piece = body[room:], sequence + 1, piece + 1
 
 
+def is_sealed(line: bytes) -> bool:
+    """Whether a line, without its newline, ends with its own checksum."""
+    text, _, stated = line.rpartition(b" ")
+    return stated == checksum(text)
+
+
+def split(line: bytes) -> list[bytes] | None:
+    """The fields of a line before its checksum, undecoded, or None if it is damaged or in another format."""
+    text, _, stated = line.rpartition(b" ")
+    fields = text.split(b" ", _FIELDS - 1)
+    is_ours = len(fields) == _FIELDS and text.startswith(PREFIX) and stated == checksum(text)
+    if is_ours and fields[_PIECE_FIELD].isdigit() and len(fields[_PIECE_FIELD]) <= _SEQUENCE_DIGITS:
+        return fields
+    return None
+
+
 def parse(line: bytes) -> Record | None:
     """The record in a line that starts at the sentinel, or None if the line is damaged."""
-    text, _, check = line.rstrip().rpartition(b" ")
-    if not text.startswith(PREFIX) or check != checksum(text):
+    fields = split(line.rstrip())
+    if fields is None:
         return None
+    _, process, sequence, kind, request, serial, piece, body = fields
     try:
-        _, process, sequence, kind, request, serial, piece, body = text.split(b" ", 7)
         return Record(process.decode(), int(sequence), kind.decode(), request.decode(), int(serial), int(piece), body)
     except ValueError:
         return None
@@ -123,9 +140,3 @@ def occurrences(tokens: Sequence[int], marker: Sequence[int]) -> Iterator[int]:
             return
         if list(tokens[at : at + len(wanted)]) == wanted:
             yield at
-
-
-def sources_digest(sources: Mapping[str, str]) -> str:
-    """Binds a selftest receipt to the files that a header lists."""
-    listing = "".join(f"{sources[name]}  {name}\n" for name in sorted(sources))
-    return hashlib.sha256(listing.encode(errors="replace")).hexdigest()

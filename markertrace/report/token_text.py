@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from markertrace.analyzers.findings.vocabulary import Vocabulary
+from markertrace.analyzers.tokenizer import load_tokenizer
 from markertrace.text import shorten
 
 _PART_OF_A_CHARACTER = "\ufffd"
@@ -15,7 +16,7 @@ _VISIBLE = str.maketrans({"\n": "\u21b5", "\t": "\u21e5"})
 
 class TokenText:
     def __init__(self, tokenizer: str | None) -> None:
-        self._vocabulary = Vocabulary(tokenizer)
+        self._vocabulary = Vocabulary(load_tokenizer(tokenizer))
         self.has_text = self._vocabulary.has_text
         #: Ids that the tokenizer lacks. They suggest that it is another model's.
         self.unknown_ids: set[int] = set()

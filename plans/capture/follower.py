@@ -11,8 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from markertrace.analyzers.logs import server_starts, trace_lines
-from markertrace.analyzers.model import ServerStart, Unreadable
+from markertrace.analyzers.logs import ServerStart, server_starts, trace_lines
 from markertrace.bundles.manifest import read_index
 from markertrace.errors import MarkertraceError
 from markertrace.format.anvil import ANVIL
@@ -173,9 +172,8 @@ class Trail:
             if not self._quiet:
                 self._journal.note(error.ran)
             raise
-        except (Unreadable, MarkertraceError) as error:
-            message = error.reason.message if isinstance(error, Unreadable) else str(error)
-            raise Halt("logs_unreadable", message) from None
+        except MarkertraceError as error:
+            raise Halt("logs_unreadable", str(error)) from None
         excerpt.inherit(self.excerpt)
         self.excerpt, self._unreadable = excerpt, None
 

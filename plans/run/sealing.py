@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from markertrace.analyzers.verdicts import rules
+from markertrace.analyzers.verdicts import sets
 from markertrace.bundles import manifest, replay, seal
 from markertrace.bundles.layout import JOURNAL, MANIFEST, README, SUMS
 from markertrace.bundles.manifest import Analysis, encode
@@ -98,5 +98,5 @@ def _analyses(plan: Plan, journal: Journal) -> Iterator[Analysis]:
     ranks = ranks_in((journal.folder / TRACE_LOG).read_bytes(), seen.ranks) if seen.format == ANVIL else None
     if pairs:
         yield Analysis(RECEIPT, plan.rules, plan.rules, *files, ranks)
-    if pairs and seen.format == ANVIL and plan.rules != rules.EXACT_1.name:
-        yield Analysis(EXACT_RECEIPT, rules.EXACT_1.name, plan.rules, *files, ranks)
+    if pairs and seen.format == ANVIL and plan.rules != sets.EXACT_1.name:
+        yield Analysis(EXACT_RECEIPT, sets.EXACT_1.name, plan.rules, *files, ranks)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from markertrace.analyzers.model import ServerStart
+from markertrace.analyzers.logs import ServerStart
 from markertrace.format.anvil import ANVIL
 from markertrace.plans.api import endpoint
 from markertrace.plans.api.client import Client
@@ -151,7 +151,7 @@ class Inspector:
                 advice = "Start the server with `markertrace serve`, or add its start-up log with --startup-logs."
                 yield Check("selftest", "failed", f"The log has no selftest receipt. {advice}")
         elif start.reasons:
-            yield Check("selftest", "failed", "; ".join(f"{code}: {message}" for code, message in start.reasons))
+            yield Check("selftest", "failed", "; ".join(f"{each.code}: {each.message}" for each in start.reasons))
         elif gate != "cuda" or start.selftest_device == "cuda":
             yield Check("selftest", "passed", f"The selftest passed on {start.selftest_device}.")
         elif self.rehearsal:
@@ -180,12 +180,12 @@ class Inspector:
         return Check(name, status, f"The plan fixes {name} at {fixed}, and the candidate has {found}.")
 
     def _patch(self, patch: Patch, start: ServerStart | None) -> Check:
-        name, header = f"patch {patch.name}", start.header if start else {}
+        name, header = f"patch {patch.name}", start.header if start else None
         if not header:
             return Check(name, "unverified", "The log has no header that lists patches.")
-        if patch.name in header["patches"] or not isinstance(patch, SourcePatch):  # the tracer wrote the header
+        if patch.name in header.build.patches or not isinstance(patch, SourcePatch):  # the tracer wrote the header
             return Check(name, "passed", "The header shows it.")
-        if {*header["releases"]} & {release for pin in patch.pins if not pin.needed for release in pin.releases}:
+        if {*header.build.releases} & {release for pin in patch.pins if not pin.needed for release in pin.releases}:
             return Check(name, "passed", "This vLLM does not need it.")
         return Check(name, "waived" if self.rehearsal else "failed", f"The candidate lacks the patch {patch.name}.")
 
@@ -204,7 +204,9 @@ class Inspector:
 def _seen(start: ServerStart | None, model: str | None, images: list[str]) -> Seen:
     if start is None:
         return Seen(model, images)
-    stated = {name: start.header.get(name) for name in ("revision", "patches", "detail")}
-    stated |= {"topology": start.header.get("topology", {}), "overlay": start.header.get("overlay")}
+    stated: dict[str, object] = {}
+    if header := start.header:
+        stated = {"revision": header.revision, "detail": header.detail, "topology": header.topology}
+        stated |= {"patches": header.build.patches, "overlay": header.build.overlay}
     facts = {"model": model, "images": images, "format": start.format, "ranks": len(start.ranks)}
     return msgspec.convert(facts | stated | {"selftest": start.selftest_device}, Seen)

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import httpx
 
-from markertrace.analyzers.model import ServerStart
+from markertrace.analyzers.logs import ServerStart
 from markertrace.errors import Refused
 from markertrace.format.anvil import ANVIL
 from markertrace.plans.api import endpoint

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from markertrace.analyzers.verdicts import rules
+from markertrace.analyzers.verdicts import sets
 from markertrace.errors import MarkertraceError
 from markertrace.plans.qualification.settings import Checks
 from markertrace.plans.spec import tomlfiles
@@ -165,9 +165,9 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 def _check_rules(name: str) -> None:
     try:
-        versioned = rules.resolve(name).name
+        versioned = sets.resolve(name).name
     except MarkertraceError as error:
-        close = difflib.get_close_matches(name, [rules.STOP_AWARE_1.name, rules.EXACT_1.name], n=1)
+        close = difflib.get_close_matches(name, [sets.STOP_AWARE_1.name, sets.EXACT_1.name], n=1)
         raise ValueError(f"rules: {error}{f' Did you mean `{close[0]}`?' if close else ''}") from None
     if versioned != name:
         raise ValueError(f"rules: `{name}` could mean another version later. Did you mean `{versioned}`?")

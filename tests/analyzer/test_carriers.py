@@ -39,9 +39,9 @@ def test_the_gpu_evidence_reads_the_same_in_every_carrier(tmp_path, evidence, na
     assert requests_of(tmp_path, carried(name, log), response, startup_logs=[tmp_path / "startup"]) == clean
 
 
-@pytest.mark.parametrize("v1", [False, True])
-def test_two_server_starts_in_one_file(v1):
-    both = traced("r r X! a $", v1) + traced("r X a $", v1, id="second", engine="ffffffff")
+@pytest.mark.parametrize("anvil", [False, True])
+def test_two_server_starts_in_one_file(anvil):
+    both = traced("r r X! a $", anvil) + traced("r X a $", anvil, id="second", engine="ffffffff")
     assert [entry["closes"][0]["verdict"] for entry in both.receipt()["requests"]] == ["forced", "sampled"]
 
 
@@ -113,7 +113,7 @@ def test_an_http_error_is_a_refused_request(tmp_path):
     assert "502" in entry["reasons"][0]["message"]
 
 
-@pytest.mark.parametrize("v1", [False, True])
+@pytest.mark.parametrize("anvil", [False, True])
 @pytest.mark.parametrize(
     ("carrier", "sign", "setting"),
     [
@@ -122,8 +122,8 @@ def test_an_http_error_is_a_refused_request(tmp_path):
         ("journald", b"Dec 25 11:27:39 host unit[17]: [1.2K blob data]\n", "--all"),
     ],
 )
-def test_a_carrier_that_lost_records_is_named_with_its_setting(tmp_path, v1, carrier, sign, setting):
-    evidence = traced("r r X! a $", v1).without(**({"step": 2} if v1 else {"kind": "stores"}))
+def test_a_carrier_that_lost_records_is_named_with_its_setting(tmp_path, anvil, carrier, sign, setting):
+    evidence = traced("r r X! a $", anvil).without(**({"step": 2} if anvil else {"kind": "stores"}))
     (entry,) = requests_of(tmp_path, carried(carrier, evidence.log) + sign, jsonl(evidence.responses))
     assert setting in entry["reasons"][0]["message"]
 

@@ -9,7 +9,7 @@ import duckdb
 import pytest
 
 from markertrace import strict_json
-from markertrace.analyzers import analysis
+from markertrace.analyzers import analysis, loading
 from markertrace.analyzers.analyze import main
 from markertrace.analyzers.receipts import receipt
 from markertrace.analyzers.traces import index
@@ -93,9 +93,9 @@ def test_the_path_for_large_inputs_gives_the_same_receipt(tmp_path, monkeypatch)
         (tmp_path / f"rank-{rank}").write_bytes(many.without(rank=1 - rank).log)
     inputs = {"logs": [tmp_path / "rank-0", tmp_path / "rank-1"], "responses": [responses]}
     small = b"".join(analysis.analyze(**inputs).chunks())
-    for module, name in ((analysis, "LARGE_BYTES"), (index, "HELD_LINES"), (receipt, "_HELD_BYTES")):
+    for module, name in ((loading, "LARGE_BYTES"), (index, "MAX_HELD_LINES"), (receipt, "MAX_HELD_BYTES")):
         monkeypatch.setattr(module, name, 10)
-    monkeypatch.setattr("markertrace.analyzers.parallel._BATCH_BYTES", 2000)
+    monkeypatch.setattr("markertrace.analyzers.parallel.BATCH_BYTES", 2000)
     monkeypatch.setattr("markertrace.analyzers.parallel._workers", lambda: 2)
     assert b"".join(analysis.analyze(**inputs).chunks()) == small
     assert json.loads(small)["summary"]["requests"] == {"reconciled": 299, "unknown": 1}

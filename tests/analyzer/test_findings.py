@@ -47,11 +47,11 @@ IN_OURS = [
 
 
 @pytest.mark.parametrize(
-    ("v1", "output", "details", "expected"),
-    [(v1, *case) for case in IN_BOTH_FORMATS for v1 in (False, True)] + [(False, *case) for case in IN_OURS],
+    ("anvil", "output", "details", "expected"),
+    [(anvil, *case) for case in IN_BOTH_FORMATS for anvil in (False, True)] + [(False, *case) for case in IN_OURS],
 )
-def test_findings(v1, output, details, expected):
-    evidence = traced(output, v1, **details)
+def test_findings(anvil, output, details, expected):
+    evidence = traced(output, anvil, **details)
     assert findings(evidence) == expected
     assert evidence.entry()["status"] == "reconciled"
     assert all(f["code"] in CODES and f["next_step"] and f["evidence"] for f in evidence.entry()["findings"])
@@ -93,10 +93,10 @@ def test_a_budget_that_the_worker_never_had(tmp_path, body, advice):
         ("harmony", 200005, 200008, 200012, 200006),
     ],
 )
-def test_presets_give_v1_logs_their_turn_ids(monkeypatch, family, opening, closing, turn_end, turn_start):
+def test_presets_give_anvil_logs_their_turn_ids(monkeypatch, family, opening, closing, turn_end, turn_start):
     for word, token in {"O": opening, "X": closing, "E": turn_end, "S": turn_start, "r": 50}.items():
         monkeypatch.setitem(IDS, word, token)
-    evidence = traced("r X a E S a $", v1=True)
+    evidence = traced("r X a E S a $", anvil=True)
     assert findings(evidence) == findings(evidence, family=family) == [("missing_stop_token", 3)]
 
 

@@ -3,10 +3,11 @@
 import pytest
 
 from markertrace.format import records
+from markertrace.format.header import sources_digest
 from tests.traces import Evidence, ids, reasons, traced, verdicts
 
 HEALTHY = "r r X! a $"
-both_formats = pytest.mark.parametrize("v1", [False, True], ids=["ours", "v1"])
+both_formats = pytest.mark.parametrize("anvil", [False, True], ids=["ours", "anvil"])
 
 
 def choice(**fields):
@@ -19,13 +20,13 @@ def message(evidence, **options):
 
 @both_formats
 @pytest.mark.parametrize("rules", ["exact", "stop-aware"])
-def test_each_close_has_its_own_verdict(v1, rules):
-    assert verdicts(traced("r r X! r X a $", v1), rules=rules) == [(2, "forced"), (4, "sampled")]
+def test_each_close_has_its_own_verdict(anvil, rules):
+    assert verdicts(traced("r r X! r X a $", anvil), rules=rules) == [(2, "forced"), (4, "sampled")]
 
 
 def test_the_default_rules_follow_the_format():
     assert traced(HEALTHY).receipt(rules=None)["rules"] == "stop-aware/1"
-    assert traced(HEALTHY, v1=True).receipt(rules=None)["rules"] == "exact/1"
+    assert traced(HEALTHY, anvil=True).receipt(rules=None)["rules"] == "exact/1"
 
 
 def test_other_rules_than_the_default_or_the_plans_are_a_reanalysis():
@@ -35,8 +36,8 @@ def test_other_rules_than_the_default_or_the_plans_are_a_reanalysis():
 
 
 @both_formats
-def test_a_tail_is_reported_and_never_counted(v1):
-    evidence = traced("r X a $ O r r X! a", v1)
+def test_a_tail_is_reported_and_never_counted(anvil):
+    evidence = traced("r X a $ O r r X! a", anvil)
     assert verdicts(evidence) == [(1, "sampled")]
     assert (evidence.entry()["tail"], evidence.entry()["forced_indices"]) == (5, [])
     assert reasons(evidence, rules="exact") == ["sequence_mismatch"]
@@ -61,30 +62,30 @@ def test_a_skipped_stage_is_an_observation():
     assert verdicts(traced("r X a $", budget=None, quiet="S")) == [(1, "sampled")]
 
 
-@pytest.mark.parametrize(("v1", "quiet"), [(False, "N"), (False, "B"), (True, "N")])
-def test_a_row_that_nobody_observed_is_not_sampled(v1, quiet):
-    evidence = traced("r X a $", v1, quiet=quiet)
+@pytest.mark.parametrize(("anvil", "quiet"), [(False, "N"), (False, "B"), (True, "N")])
+def test_a_row_that_nobody_observed_is_not_sampled(anvil, quiet):
+    evidence = traced("r X a $", anvil, quiet=quiet)
     assert (verdicts(evidence), reasons(evidence)) == ([(1, "unknown")], ["unobserved_row"])
 
 
 @both_formats
-def test_a_lost_rank_is_unknown(v1):
-    assert reasons(traced(HEALTHY, v1).without(rank=1)) == ["missing_rank"]
+def test_a_lost_rank_is_unknown(anvil):
+    assert reasons(traced(HEALTHY, anvil).without(rank=1)) == ["missing_rank"]
 
 
 def test_a_rank_that_lost_only_this_request_is_unknown():
     assert reasons(traced(HEALTHY).without(rank=1, request="chatcmpl-1")) == ["missing_rank"]
 
 
-def test_v1_ranks_are_0_and_1_unless_told():
+def test_anvil_ranks_are_0_and_1_unless_told():
     assert reasons(traced(HEALTHY, True, ranks=4)) == ["unexpected_rank"]
     assert reasons(traced(HEALTHY, True, ranks=4), ranks=range(4)) == []
 
 
 @both_formats
-def test_ranks_that_disagree_give_the_step_the_index_and_each_view(v1):
-    evidence = traced(HEALTHY, v1).without(rank=1)
-    evidence = Evidence(evidence.lines + traced("r r X a $", v1).without(rank=0).lines, evidence.responses)
+def test_ranks_that_disagree_give_the_step_the_index_and_each_view(anvil):
+    evidence = traced(HEALTHY, anvil).without(rank=1)
+    evidence = Evidence(evidence.lines + traced("r r X a $", anvil).without(rank=0).lines, evidence.responses)
     assert reasons(evidence) == ["ranks_disagree"]
     assert (
         "step 3, index 2, rank 0 committed token 101 and saw a store; rank 1 committed token 101 and saw no store"
@@ -101,7 +102,7 @@ def test_only_sharded_sampling_lets_a_rank_see_nothing():
 
 def test_ranks_that_ran_different_files_are_unknown():
     sources = {"vllm/v1/worker/gpu/sample/thinking_budget.py": "1" * 64}
-    digest = {"sources_sha256": records.sources_digest(sources)}
+    digest = {"sources_sha256": sources_digest(sources)}
     evidence = traced(HEALTHY).edited(
         lambda h: (h.update(sources=sources), h["selftest"].update(digest)), kind="header", rank=1
     )
@@ -133,8 +134,8 @@ def test_commits_that_cover_the_response_need_no_end_record():
         ({"kind": "request_end"}, "missing_end"),
     ],
 )
-def test_v1_needs_every_record_on_every_rank(lost, code):
-    assert reasons(traced(HEALTHY, v1=True).without(rank=1, **lost)) == [code]
+def test_anvil_needs_every_record_on_every_rank(lost, code):
+    assert reasons(traced(HEALTHY, anvil=True).without(rank=1, **lost)) == [code]
 
 
 @pytest.mark.parametrize(
@@ -149,8 +150,8 @@ def test_v1_needs_every_record_on_every_rank(lost, code):
         lambda step: step.update(slot=2, expanded_mapping=[2]),
     ],
 )
-def test_v1_facts_that_are_stated_twice_must_agree(change):
-    assert "contradictory_records" in reasons(traced(HEALTHY, v1=True).edited(change, step=3))
+def test_anvil_facts_that_are_stated_twice_must_agree(change):
+    assert "contradictory_records" in reasons(traced(HEALTHY, anvil=True).edited(change, step=3))
 
 
 def test_a_store_and_its_commit_must_agree():
@@ -160,16 +161,16 @@ def test_a_store_and_its_commit_must_agree():
 
 
 @both_formats
-def test_a_duplicate_key_is_malformed(v1):
-    evidence = traced(HEALTHY, v1)
+def test_a_duplicate_key_is_malformed(anvil):
+    evidence = traced(HEALTHY, anvil)
     lines = [line.replace(b'"budget":2', b'"budget":3,"budget":2', 1) for line in evidence.lines]
-    lines = lines if v1 else [records.seal(line[:-10]) for line in lines]
+    lines = lines if anvil else [records.seal(line[:-10]) for line in lines]
     assert reasons(Evidence(lines, evidence.responses))[0] == "malformed_record"
 
 
 @both_formats
-def test_exact_repeats_are_one_record_and_conflicts_are_unknown(v1):
-    evidence, other = traced(HEALTHY, v1), traced("r r X a $", v1)
+def test_exact_repeats_are_one_record_and_conflicts_are_unknown(anvil):
+    evidence, other = traced(HEALTHY, anvil), traced("r r X a $", anvil)
     assert verdicts(Evidence(evidence.lines * 2, evidence.responses)) == [(2, "forced")]
     assert "conflicting_records" in reasons(Evidence(evidence.lines + other.lines[1:], evidence.responses))
 
@@ -206,8 +207,8 @@ def test_a_passed_receipt_for_this_device_and_these_files_is_required(kind, chan
     assert reasons(traced(HEALTHY).edited(change, kind=kind, rank=1)) == [code]
 
 
-def test_v1_requires_a_passed_receipt():
-    evidence = traced(HEALTHY, v1=True)
+def test_anvil_requires_a_passed_receipt():
+    evidence = traced(HEALTHY, anvil=True)
     failed = evidence.edited(lambda receipt: receipt.update(passed=False), kind="gpu_selftest").lines[0]
     assert reasons(evidence.without(kind="gpu_selftest")) == ["missing_selftest"]
     assert reasons(Evidence([*evidence.lines, failed], evidence.responses)) == ["selftest_failed"]
@@ -229,8 +230,8 @@ def test_a_waived_gate_and_an_unlisted_build_reconcile_and_say_so():
     assert "unlisted build" in receipt["notes"][1]
 
 
-def test_a_v1_tracer_that_gave_up_is_unknown():
-    evidence = traced(HEALTHY, v1=True)
+def test_a_anvil_tracer_that_gave_up_is_unknown():
+    evidence = traced(HEALTHY, anvil=True)
     line = b'ANVIL_MARKER_TRACE {"schema":"marker-trace/v1","kind":"invalid","reason":"overflow"}\n'
     assert reasons(Evidence([*evidence.lines, line], evidence.responses)) == ["tracer_gave_up"]
 
@@ -246,8 +247,8 @@ def test_a_v1_tracer_that_gave_up_is_unknown():
         {"finish_reason": "error"},
     ],
 )
-def test_a_response_must_end_where_the_engine_stops(v1, fields):
-    assert reasons(traced("r r X! a $ a", v1).with_response(choice(**fields))) == ["stop_mismatch"]
+def test_a_response_must_end_where_the_engine_stops(anvil, fields):
+    assert reasons(traced("r r X! a $ a", anvil).with_response(choice(**fields))) == ["stop_mismatch"]
 
 
 @pytest.mark.parametrize(
@@ -270,8 +271,8 @@ def test_both_length_caps_are_proved():
 
 
 @both_formats
-def test_another_runs_response_is_unknown(v1):
-    evidence = traced(HEALTHY, v1)
+def test_another_runs_response_is_unknown(anvil):
+    evidence = traced(HEALTHY, anvil)
     assert reasons(Evidence(evidence.lines, traced("r a X a $").responses)) == ["sequence_mismatch"]
     assert reasons(Evidence(evidence.lines, traced(HEALTHY, prompt="r O").responses)) == ["prompt_mismatch"]
 
@@ -289,7 +290,7 @@ def test_twins_with_one_id_are_ambiguous_even_if_one_is_damaged():
     assert reasons(twins.without(serial=1, request="chatcmpl-1")) == ["ambiguous_request"]
 
 
-def test_v1_matches_in_order_and_does_not_merge_identical_responses():
+def test_anvil_matches_in_order_and_does_not_merge_identical_responses():
     twins = traced(HEALTHY, True) + traced("r r X a $", True, serial=2, budget=9)
     assert [entry["closes"][0]["verdict"] for entry in twins.receipt()["requests"]] == ["forced", "sampled"]
     assert reasons(Evidence(twins.lines, twins.responses[1:])) == ["ambiguous_request"]
@@ -333,13 +334,13 @@ def only_sure_verdicts(evidence):
     return [[close["verdict"] for close in entry["closes"]] for entry in evidence.receipt()["requests"]]
 
 
-def test_in_v1_a_refused_request_takes_no_place_in_the_order():
+def test_in_anvil_a_refused_request_takes_no_place_in_the_order():
     evidence = traced(HEALTHY, True) + traced("r X a $", True, serial=2)
     refused = Evidence(evidence.lines, [{"error": {"message": "too long"}}, *evidence.responses])
     assert only_sure_verdicts(refused) == [[], ["forced"], ["sampled"]]
 
 
-def test_in_v1_twins_get_no_verdict_when_the_order_is_in_doubt():
+def test_in_anvil_twins_get_no_verdict_when_the_order_is_in_doubt():
     forced, sampled = traced(HEALTHY, True), traced("r r X a $", True, serial=2, budget=9)
     refused = Evidence([], [{"error": {"message": "an engine fault"}}])
     assert only_sure_verdicts(refused + forced + sampled) == [[], ["unknown"], ["unknown"]]
@@ -357,7 +358,7 @@ def test_in_v1_twins_get_no_verdict_when_the_order_is_in_doubt():
         b"null",
     ],
 )
-def test_a_cut_v1_line_that_may_have_been_a_failure_is_unknown(rest):
+def test_a_cut_anvil_line_that_may_have_been_a_failure_is_unknown(rest):
     evidence = traced(HEALTHY, True)
     assert reasons(Evidence([*evidence.lines, b"ANVIL_MARKER_TRACE " + rest], evidence.responses)) == [
         "malformed_record"
@@ -376,3 +377,10 @@ def test_each_choice_of_a_completion_finds_its_own_trace(prompts, n):
         sum(each, Evidence([], [])).lines, [{"id": "cmpl-1", "prompt_token_ids": ids("O"), "choices": choices}]
     )
     assert only_sure_verdicts(evidence) == [["sampled"]] * len(names)
+
+
+@pytest.mark.parametrize("spacing", [b"", b" "])
+def test_a_token_id_out_of_range_is_malformed_however_the_commit_is_spaced(spacing):
+    evidence = traced("r r X! a $ a", ranks=1)
+    lines = [records.seal(line[:-10].replace(b"[9,2]", b"[9," + spacing + b"99999999999]")) for line in evidence.lines]
+    assert reasons(Evidence(lines, evidence.responses)) == ["malformed_record"]

@@ -20,11 +20,20 @@ RESPONSES = {
 }
 
 
+def corrected(name):
+    """The release gave masks for requests that were not reconciled, against its own docs."""
+    receipt = read_json(RECEIPTS / f"{name}.json")
+    for request in receipt["requests"]:
+        if request["status"] == "not_reconciled":
+            request["forced_indices"] = None
+    return receipt
+
+
 @pytest.mark.parametrize(("name", "exit_code"), [("reconciled", 0), ("unknown", 1), ("logs-only", 0)])
 def test_the_command_writes_the_same_receipt(name, exit_code):
     response_flags = ("--response", RESPONSES[name]) if RESPONSES[name] else ()
     markertrace("analyze", *LOG_FLAGS, *response_flags, "--output", "receipt.json", exit_code=exit_code)
-    assert differences(read_json(RECEIPTS / f"{name}.json"), read_json("receipt.json")) == []
+    assert differences(corrected(name), read_json("receipt.json")) == []
 
 
 def test_the_command_prints_the_same_rows():
@@ -35,7 +44,7 @@ def test_the_command_prints_the_same_rows():
 
 @pytest.mark.parametrize("name", RESPONSES)
 def test_the_function_gives_the_same_receipt(name):
-    stored = read_json(RECEIPTS / f"{name}.json")
+    stored = corrected(name)
     responses = [RESPONSES[name]] if RESPONSES[name] else None
     receipt = analyze(logs=[TRACE], startup_logs=[STARTUP], responses=responses)
     assert receipt.status == stored["status"]
@@ -72,7 +81,7 @@ def test_a_call_that_cannot_run_fails_as_it_did():
 
 @pytest.mark.parametrize("name", RESPONSES)
 def test_a_receipt_is_reported(name):
-    stored = read_json(RECEIPTS / f"{name}.json")
+    stored = corrected(name)
     markertrace("report", RECEIPTS / f"{name}.json", "--output", "page.html")
     page = Path("page.html").read_text()
     shown = [stored["logs_sha256"], *stored["summary"]["reasons"], *(entry["id"] for entry in stored["requests"])]

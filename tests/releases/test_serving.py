@@ -14,6 +14,7 @@ import pytest
 from markertrace import rehearsal
 from markertrace.errors import Refused
 from markertrace.format import records
+from markertrace.format.header import sources_digest
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
 from markertrace.runtime_patches.builds.releases import SUPPORTED, TOP_P, listed
@@ -120,7 +121,7 @@ def test_a_fork_that_trims_at_a_stop_token_is_reconciled_and_its_ranks_must_agre
     ] * 2
 
     sources = headers()[1]["sources"]
-    swaps = {real: "0" * 64, records.sources_digest(sources): records.sources_digest(sources | {TOP_P: "0" * 64})}
+    swaps = {real: "0" * 64, sources_digest(sources): sources_digest(sources | {TOP_P: "0" * 64})}
     Path("other.log").write_bytes(b"".join(record.line() for record in swapped(logged(), 1, swaps)))
     [reason] = analyze("other.log", exit=1)["requests"][0]["reasons"]
     assert reason["code"] == "builds_differ"

@@ -106,7 +106,7 @@ def places(value, path=()):
 
 @pytest.mark.parametrize("odd", [None, -1, 1 << 62, "x", []])
 def test_any_one_damaged_field_gives_a_small_page_or_a_clear_error(tmp_path, odd):
-    sound = requests("r r X! X! a $ a", "r X $", v1=True).receipt()
+    sound = requests("r r X! X! a $ a", "r X $", anvil=True).receipt()
     for *parents, key in places(sound):
         receipt = holder = copy.deepcopy(sound)
         for parent in parents:

@@ -1,0 +1,59 @@
+"""What the input holds as a whole."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from markertrace.analyzers.facts.flaws import Flaw
+
+MAX_EXAMPLES = 3
+
+
+@dataclass
+class LogSurvey:
+    has_native_records: bool = False
+    has_native_requests: bool = False
+    #: The kinds of the lines in the older format.
+    anvil_kinds: set[str] = field(default_factory=set)
+    #: The limits at which reading stopped.
+    limits_passed: list[str] = field(default_factory=list)
+    #: What the first few files without a trace line hold instead.
+    other_contents: list[str] = field(default_factory=list)
+    #: Where a carrier shows that it dropped lines, and the setting that prevents it.
+    carrier_losses: list[str] = field(default_factory=list)
+    damaged_lines: int = 0
+    first_damaged_line: str = ""
+    #: Where a line in a later format is.
+    newer_format: str = ""
+
+    @property
+    def signs_of_loss(self) -> str:
+        """Why a record may be missing, as sentences to end a message with."""
+        signs = list(dict.fromkeys(self.carrier_losses))[:MAX_EXAMPLES]
+        if self.damaged_lines:
+            signs.append(f"{self.damaged_lines} lines are cut or altered, the first at {self.first_damaged_line}.")
+        if self.newer_format:
+            signs.append(self.newer_format)
+        return "".join(f" {sign}" for sign in signs)
+
+    def merge(self, later: LogSurvey) -> None:
+        self.has_native_records |= later.has_native_records
+        self.has_native_requests |= later.has_native_requests
+        self.anvil_kinds |= later.anvil_kinds
+        self.limits_passed += later.limits_passed
+        self.other_contents = [*self.other_contents, *later.other_contents][:MAX_EXAMPLES]
+        self.carrier_losses += later.carrier_losses
+        self.damaged_lines += later.damaged_lines
+        self.first_damaged_line = self.first_damaged_line or later.first_damaged_line
+        self.newer_format = later.newer_format or self.newer_format
+
+
+class ClientSurvey(NamedTuple):
+    """The clients' files, once all have been read."""
+
+    response_files: int
+    responses: int
+    requests: int
+    pairs: int
+    request_flaw: Flaw | None

@@ -1,0 +1,140 @@
+"""Gives the verdicts. A close is forced if the budget stored its token on the very row that it was committed from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.verdicts.codes import (
+    FORCED,
+    NOT_RECONCILED,
+    RECONCILED,
+    SAMPLED,
+    UNKNOWN,
+    Reason,
+    Status,
+    Verdict,
+)
+from markertrace.analyzers.verdicts.endings import ending_of, engine_stop
+from markertrace.analyzers.verdicts.model import ServerStart, Trace
+from markertrace.analyzers.verdicts.ruleset import CloseVerdict, RuleSet, first_reason
+from markertrace.format.records import occurrences
+
+
+class Matcher(Protocol):
+    """Finds the trace of a response, in the way that the logs' format allows."""
+
+    starts: list[ServerStart]
+
+    def match(self, choice: Choice) -> Trace | Reason: ...
+
+    def doubts(self, claims: Mapping[str, Sized]) -> Iterator[tuple[str, Reason]]:
+        """The keys of traces whose match proves ambiguous once all are made. `claims` has each one's responses."""
+
+    def all_traces(self) -> Iterator[Trace]: ...
+
+
+@dataclass(slots=True)
+class Judgement:
+    status: Status
+    reasons: list[Reason]
+    closes: list[CloseVerdict]
+    #: The trace tells this output's story, so findings can be drawn from it.
+    describes_output: bool = False
+    #: The closes were judged by the trace, so no other response may be.
+    claims_trace: bool = False
+    #: Every token that the budget wrote. None unless the request is reconciled.
+    forced_indices: list[int] | None = None
+    ending: str | None = None
+    #: False where the records stop before the request did.
+    is_finished: bool = True
+
+
+def judge(rule_set: RuleSet, trace: Trace, choice: Choice) -> Judgement:
+    """Any reason makes every close unknown, except for one about a single close, which leaves the others alone."""
+    marker = trace.start.markers.natural_end if trace.start.markers else ()
+    if unsound := [*trace.start.reasons, *trace.reasons]:
+        return unknown(unsound, choice, marker)
+    if reason := first_reason(rule_set.agreement, trace, choice):
+        return unknown([reason], choice, marker)
+
+    ending = ending_of(trace.longest.settings, choice)
+    if reason := first_reason(rule_set.proof, trace, choice):
+        return replace(unknown([reason], choice, marker), describes_output=True, ending=ending)
+
+    origins = stored_origins(trace, choice)
+    closes = [_judge_close(index, len(marker), origins) for index in close_indices(choice.tokens, marker)]
+    reasons = [reason for close in closes if (reason := first_reason(rule_set.close, close))]
+    judgement = Judgement(UNKNOWN, reasons, closes, describes_output=True, claims_trace=True, ending=ending)
+    if not reasons:
+        judgement.status = RECONCILED
+        judgement.forced_indices = [index for index, origin in origins.items() if origin == FORCED]
+    return judgement
+
+
+def judge_alone(rule_set: RuleSet, trace: Trace) -> tuple[Choice, Judgement]:
+    """Judges a trace as if a client had received its commits up to the first stop token or cap."""
+    choice = Choice("", trace.name, is_completion=True)  # it has no text fields to check
+    stop = None
+    if trace.ranks:
+        stop = engine_stop(trace.shortest)
+        count, choice.finish_reason = stop or (None, "abort")
+        choice.tokens = trace.shortest.tokens[:count]
+
+    judgement = judge(rule_set, trace, choice)
+    judgement.forced_indices = None  # a stop string or an abort may have ended it sooner
+    if stop is None:
+        judgement.ending = None
+    if judgement.status == RECONCILED:
+        judgement.status = NOT_RECONCILED
+    if judgement.describes_output and (reason := first_reason(rule_set.alone, trace)):
+        judgement.reasons.append(reason)
+        judgement.is_finished = False
+    return choice, judgement
+
+
+def unknown(reasons: list[Reason], choice: Choice, marker: Sequence[int]) -> Judgement:
+    """`marker` is the close, or empty if the logs leave it in doubt."""
+    closes = [unknown_close(index, len(marker)) for index in close_indices(choice.tokens, marker)]
+    return Judgement(UNKNOWN, reasons, closes)
+
+
+def unknown_close(index: int, length: int) -> CloseVerdict:
+    return CloseVerdict(index, UNKNOWN, [UNKNOWN] * length)
+
+
+def origin_on_stored_row(committed: int, stored: int) -> Verdict:
+    """If another token came out than was stored, neither the budget nor the model chose it."""
+    return FORCED if committed == stored else UNKNOWN
+
+
+def stored_origins(trace: Trace, choice: Choice) -> dict[int, Verdict]:
+    """The origin of each received token whose row was stored to, by index and in order."""
+    return {
+        index: origin_on_stored_row(choice.tokens[index], store.token)
+        for index, store in sorted(trace.kept_stores().items())
+        if index < len(choice.tokens)
+    }
+
+
+def _judge_close(index: int, length: int, stored: Mapping[int, Verdict]) -> CloseVerdict:
+    """Every row is known to have been observed by now, so one without a store was sampled."""
+    origins = [stored.get(at, SAMPLED) for at in range(index, index + length)]
+    if FORCED in origins:
+        return CloseVerdict(index, FORCED, origins)
+    if UNKNOWN in origins:
+        return CloseVerdict(index, UNKNOWN, origins)
+    return CloseVerdict(index, SAMPLED, origins)
+
+
+def close_indices(tokens: Sequence[int], marker: Sequence[int]) -> list[int]:
+    """Where each close begins. Closes do not overlap."""
+    if not marker:
+        return []
+    found: list[int] = []
+    for index in occurrences(tokens, marker):
+        if not found or index >= found[-1] + len(marker):
+            found.append(index)
+    return found

@@ -1,0 +1,229 @@
+"""Finds the traced request that a response belongs to, in our format.
+
+A response with an id matches on that id and its prompt. One without matches on its prompt and its tokens. Either way,
+a request stays a candidate until the evidence rules it out, so a damaged twin still makes the match ambiguous.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sized
+from typing import NamedTuple
+
+from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.facts.flaws import Flaw
+from markertrace.analyzers.facts.native import (
+    LoggedRequest,
+    NativeLog,
+    ProcessRecords,
+    RankRecords,
+    RequestKey,
+    prompt_digest_in,
+)
+from markertrace.analyzers.verdicts.codes import Code, Reason
+from markertrace.analyzers.verdicts.model import Trace
+from markertrace.analyzers.verdicts.ranks import trace_of
+from markertrace.analyzers.verdicts.ruleset import RuleSet, Search, first_reason
+from markertrace.analyzers.verdicts.starts import describe_drops, judge_start
+from markertrace.format.bodies import Commit, End, Resume
+from markertrace.format.names import worker_name
+from markertrace.format.records import pack_tokens, prompt_digest
+
+OPENING_TOKENS = 32
+_BEAM_NAME = re.compile(rb"(.+?)(?:-[0-9]+)?-[0-9a-f]{16,32}-beam-[0-9]+")
+
+
+class _Opening(NamedTuple):
+    """A request's first tokens, which spare most candidates a full comparison. Empty unless its trace is whole."""
+
+    key: RequestKey
+    tokens: list[int]
+
+
+class NativeMatcher:
+    def __init__(self, rule_set: RuleSet, log: NativeLog, signs_of_loss: str) -> None:
+        self._rule_set = rule_set
+        self._log = log
+        engines: dict[str, list[ProcessRecords]] = defaultdict(list)
+        for process in log.processes():
+            engines[process.engine].append(process)
+        self._starts = {name: judge_start(rule_set, processes, signs_of_loss) for name, processes in engines.items()}
+        self.starts = list(self._starts.values())
+        drops = [sentence for processes in engines.values() if (sentence := describe_drops(processes))]
+        self._signs_of_loss = signs_of_loss + "".join(drops[:2])
+
+    def match(self, choice: Choice) -> Trace | Reason:
+        if reason := first_reason(self._rule_set.response, choice):
+            return reason
+        digest = prompt_digest(pack_tokens(choice.prompt))
+        search = self._by_content(choice, digest) if choice.id is None else self._by_id(choice, choice.id, digest)
+        if not search.fits:
+            search = self._with_likely_causes(search, choice)
+        return first_reason(self._rule_set.search, search, choice) or search.fits[0]
+
+    def doubts(self, claims: Mapping[str, Sized]) -> Iterator[tuple[str, Reason]]:
+        for key, responses in claims.items():
+            if reason := first_reason(self._rule_set.claims, len(responses)):
+                yield key, reason
+
+    def all_traces(self) -> Iterator[Trace]:
+        return map(self._trace, self._log.all_requests())
+
+    def _trace(self, request: LoggedRequest) -> Trace:
+        return trace_of(self._rule_set, request, self._starts[request.key.engine])
+
+    def _by_id(self, choice: Choice, response_id: str, digest: str) -> Search:
+        names = dict.fromkeys(self._worker_names(choice, response_id))
+        named = [self._trace(request) for name in names for request in self._log.named(name, digest)]
+        fits = [trace for trace in named if _may_have_prompt(trace, digest)]
+        return Search(fits, has_other_prompt=bool(named) and not fits)
+
+    def _worker_names(self, choice: Choice, response_id: str) -> list[str]:
+        """Each name that vLLM can have given this choice. A response does not say what its n was."""
+        if not choice.is_completion:
+            numbered = worker_name(response_id, sample=choice.number)
+            is_only_choice = choice.number == 0 and choice.siblings == 1
+            return [worker_name(response_id), numbered] if is_only_choice else [numbered]
+
+        names = [worker_name(response_id, prompt=choice.number)]  # if n was 1
+        for n in self._possible_sample_counts(response_id, choice.siblings):
+            prompt, sample = divmod(choice.number, n)
+            names.append(worker_name(response_id, sample=sample, prompt=prompt))
+        return names
+
+    def _possible_sample_counts(self, response_id: str, choices: int) -> list[int]:
+        """The values of n above 1 that a completion can have had: six choices are 3 prompts x 2, 2 x 3 or 1 x 6."""
+
+        def times_traced(sample: int) -> int:
+            return self._log.count(worker_name(response_id, sample=sample, prompt=0))
+
+        counts = [n for n in range(2, choices + 1) if choices % n == 0]
+        if len(counts) > 1 and times_traced(0) == 1:
+            # Only one request used this id. Samples count from 0, so if it has a sample 2, then n was not 2.
+            counts = [n for n in counts if not times_traced(n)]
+        return counts
+
+    def _by_content(self, choice: Choice, digest: str) -> Search:
+        same_prompt = self._openings.get(digest, ())
+        keys = [opening.key for opening in same_prompt if _begin_alike(opening.tokens, choice.tokens)]
+        keys += [opening.key for opening in self._openings.get(None, ())]
+        candidates = map(self._log.request, keys)
+        return Search([self._trace(request) for request in candidates if _may_have_tokens(request, choice)])
+
+    @functools.cached_property
+    def _openings(self) -> dict[str | None, list[_Opening]]:
+        """By prompt digest, and under None where the prompt is in doubt."""
+        openings: dict[str | None, list[_Opening]] = defaultdict(list)
+        for request in self._log.all_requests():
+            digests = {digest for records in request.ranks.values() if (digest := prompt_digest_in(records))}
+            trace = self._trace(request)
+            is_whole = not trace.reasons and trace.longest.ended
+            opening = _Opening(request.key, trace.longest.tokens[:OPENING_TOKENS] if is_whole else [])
+            openings[digests.pop() if len(digests) == 1 else None].append(opening)
+        return openings
+
+    def _with_likely_causes(self, search: Search, choice: Choice) -> Search:
+        failed_start = None
+        if not any(self._log.names()):
+            failures = (reason for start in self.starts for reason in start.reasons)
+            failed_start = next((reason for reason in failures if reason.code == Code.SELFTEST_FAILED), None)
+        is_beam_search = choice.id is not None and choice.id.encode(errors="replace") in self._beam_search_ids
+        return search._replace(
+            is_beam_search=is_beam_search, failed_start=failed_start, signs_of_loss=self._signs_of_loss
+        )
+
+    @functools.cached_property
+    def _beam_search_ids(self) -> set[bytes]:
+        return {beam[1] for name in self._log.names() if (beam := _BEAM_NAME.fullmatch(name))}
+
+
+def _may_have_prompt(trace: Trace, digest: str) -> bool:
+    if trace.reasons:
+        return True  # a rank that could not be read might have had any prompt
+    return any(rank.settings.prompt_digest == digest for rank in trace.ranks.values())
+
+
+def _begin_alike(one: list[int], other: list[int]) -> bool:
+    return one[: len(other)] == other[: len(one)]
+
+
+def _may_have_tokens(request: LoggedRequest, choice: Choice) -> bool:
+    return not all(_rules_out(records, choice) for records in request.ranks.values())
+
+
+def _rules_out(records: RankRecords, choice: Choice) -> bool:
+    """Whether one rank's records show that the request did not give this response.
+
+    A resumption voids commits before it. So a commit counts only where the records run from it to the end with no
+    resumption, and no gap that could hide one. Of `commit, resume, commit, end` only the second commit counts, and of
+    `commit, commit` neither does.
+    """
+    if not records or not isinstance(records[-1], End):
+        return False
+    final_commits = []
+    for record in reversed(records):
+        if isinstance(record, Flaw | Resume):
+            break
+        if isinstance(record, Commit):
+            final_commits.append(record)
+
+    sequence = choice.prompt + choice.tokens
+    if any(isinstance(record, Flaw) for record in records[1:]):
+        final_commits = final_commits[1:]  # the first version of the rules never trusts the last commit after a gap
+    elif final_commits and records[-1].length < len(sequence):
+        return True
+    return any(_contradicts(commit, sequence, len(choice.prompt)) for commit in final_commits)
+
+
+def _contradicts(commit: Commit, sequence: list[int], prompt_length: int) -> bool:
+    if commit.position < prompt_length:
+        return True
+    same_positions = sequence[commit.position : commit.position + len(commit.tokens)]
+    return not _begin_alike(commit.tokens, same_positions)
+
+
+def at_most_one_request_fits(search: Search, choice: Choice) -> Reason | None:
+    """Two requests can share every token and still differ in verdict, as their budgets may differ."""
+    if len(search.fits) <= 1:
+        return None
+    advice = "Keep the response's id." if choice.id is None else "Give each request its own X-Request-Id."
+    return Reason(Code.AMBIGUOUS_REQUEST, f"several traced requests fit it. {advice}")
+
+
+def prompt_is_the_traced_one(search: Search, choice: Choice) -> Reason | None:
+    if search.has_other_prompt:
+        return Reason(Code.PROMPT_MISMATCH, "the traced request with its id had another prompt. Is it from this run?")
+    return None
+
+
+def was_not_a_beam_search(search: Search, choice: Choice) -> Reason | None:
+    if search.is_beam_search:
+        return Reason(Code.BEAM_SEARCH, "beam search picks its tokens in the API server, where they cannot be traced")
+    return None
+
+
+def server_got_past_its_selftest(search: Search, choice: Choice) -> Reason | None:
+    return search.failed_start
+
+
+def some_request_fits(search: Search, choice: Choice) -> Reason | None:
+    if search.fits:
+        return None
+    if choice.id is None:
+        message = "it has no id, and no traced request has its prompt and its tokens."
+    else:
+        message = (
+            "the logs hold no request with its id. "
+            "Check that the log is from this run, was saved after the response came, and has not been rotated."
+        )
+    return Reason(Code.NO_MATCHING_TRACE, message + search.signs_of_loss)
+
+
+def trace_has_one_response(responses: int) -> Reason | None:
+    """If two fit it, one of them came from a request that the logs lack."""
+    if responses == 1:
+        return None
+    message = "two responses fit its one traced request. Pass each response once, with an id of its own."
+    return Reason(Code.AMBIGUOUS_REQUEST, message)

@@ -1,0 +1,132 @@
+"""The rule sets, each with every one of its rules in the order that they apply.
+
+A second version is another `replace(...)` at the end, with the stages that differ.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from markertrace.analyzers.verdicts import anvil, anvil_matching, inputs, matching, ranks, rules, starts
+from markertrace.analyzers.verdicts.ruleset import RuleSet
+from markertrace.errors import MarkertraceError
+from markertrace.format.records import NATIVE
+
+EXACT_1 = RuleSet(
+    name="exact/1",
+    logs=(
+        inputs.logs_are_within_the_limits,
+        inputs.requests_are_in_one_format,
+        inputs.format_is_supported,
+        inputs.logs_hold_a_trace,
+    ),
+    client_files=(
+        inputs.requests_are_readable,
+        inputs.requests_pair_with_responses,
+        inputs.some_response_was_given,
+    ),
+    response=(
+        inputs.response_is_readable,
+        inputs.response_has_token_ids,
+        inputs.response_has_prompt_token_ids,
+        inputs.response_is_finished,
+        inputs.usage_agrees_with_token_ids,
+    ),
+    process=(
+        starts.rank_has_one_process,
+        starts.process_records_are_readable,
+        starts.no_selftest_failed,
+        starts.rank_has_one_header,
+        starts.gates_passed,
+        starts.gates_ran_on_this_device_and_code,
+    ),
+    start=(
+        starts.every_rank_has_a_header,
+        starts.headers_agree,
+    ),
+    records=(
+        ranks.records_are_in_their_places,
+        ranks.resumptions_follow_observed_tokens,
+        ranks.lengths_add_up,
+        ranks.tracer_did_not_give_up,
+        ranks.no_record_is_lost,
+    ),
+    rank=(
+        ranks.stores_agree_with_commits,
+        ranks.steps_agree_with_commits,
+    ),
+    search=(
+        matching.at_most_one_request_fits,
+        matching.prompt_is_the_traced_one,
+        matching.was_not_a_beam_search,
+        matching.server_got_past_its_selftest,
+        matching.some_request_fits,
+    ),
+    claims=(matching.trace_has_one_response,),
+    anvil_start=(
+        anvil.no_selftest_failed,
+        anvil.no_incident_touches_every_request,
+        anvil.some_selftest_was_logged,
+    ),
+    anvil_request=(anvil.no_incident_names_the_request,),
+    anvil_rank=(
+        anvil.rank_has_its_start,
+        anvil.rank_has_every_step,
+        anvil.rank_has_its_end,
+        anvil.first_step_agrees_with_the_start,
+        anvil.each_step_follows_from_the_last,
+        anvil.end_agrees_with_the_steps,
+    ),
+    anvil_sound_ranks=(anvil.ranks_have_the_same_markers,),
+    anvil_prompt=(
+        anvil_matching.prompt_has_the_traced_length,
+        anvil_matching.prompt_has_the_traced_markers,
+    ),
+    anvil_order=(
+        anvil_matching.no_restart_hides_a_request,
+        anvil_matching.no_twin_has_other_stores,
+    ),
+    agreement=(
+        rules.every_rank_is_present,
+        rules.no_rank_is_unexpected,
+        rules.ranks_agree,
+        rules.response_is_a_prefix_of_the_commits,
+    ),
+    proof=(
+        rules.nothing_was_committed_beyond_the_response,
+        rules.every_rank_has_ended,
+        rules.tokens_were_not_replayed,
+        rules.every_row_was_observed,
+    ),
+    close=(rules.store_was_honoured,),
+    alone=(),  # without a response, there is nothing to be exact about
+)
+
+STOP_AWARE_1 = replace(
+    EXACT_1,
+    name="stop-aware/1",
+    proof=(
+        rules.response_does_not_run_past_a_stop,
+        rules.settings_explain_the_ending,
+        rules.tokens_were_not_replayed,
+        rules.every_row_was_observed,
+    ),
+    alone=(rules.request_has_finished,),
+)
+
+#: A name without a version means the newest.
+BY_NAME = {"exact/1": EXACT_1, "stop-aware/1": STOP_AWARE_1, "exact": EXACT_1, "stop-aware": STOP_AWARE_1}
+
+
+def resolve(name: str) -> RuleSet:
+    if name not in BY_NAME:
+        raise MarkertraceError(f"There is no rule set {name!r}. Choose one of: {', '.join(BY_NAME)}.")
+    return BY_NAME[name]
+
+
+def default_for(trace_format: str) -> RuleSet:
+    return resolve("stop-aware" if trace_format == NATIVE else "exact/1")
+
+
+def for_traces_alone() -> RuleSet:
+    return resolve("stop-aware")

@@ -9,10 +9,10 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
+from markertrace.files import indented_json
 from markertrace.runtime_patches.builds import releases
-from markertrace.runtime_patches.builds.files import folder_reader, hash_of
+from markertrace.runtime_patches.builds.files import Reader, folder_reader, hash_of
 from markertrace.runtime_patches.builds.fingerprints import hooked_functions
-from markertrace.runtime_patches.builds.ledger import encode
 from markertrace.runtime_patches.patches import pinning
 from tests.wheels import unpacked
 
@@ -36,15 +36,20 @@ def measure(version: str) -> dict[str, object]:
 
 
 def release_pins() -> bytes:
-    return encode({"schema": releases.SCHEMA, "releases": {v: measure(v) for v in releases.SUPPORTED}})
+    measured = {version: measure(version) for version in releases.SUPPORTED}
+    return indented_json({"schema": releases.SCHEMA, "releases": measured})
 
 
-def manifest(name: str, order: int, *versions: tuple[str, ...]) -> bytes:
-    builds = [[(version, folder_reader(unpacked(version))) for version in group] for group in versions]
-    return pinning.pin(name, pinning.read_diff(PATCHES / f"{name}.diff"), order, *builds).encode()
+def manifest(name: str, order: int, affected: tuple[str, ...], unaffected: tuple[str, ...]) -> bytes:
+    diff = pinning.read_diff(PATCHES / f"{name}.diff")
+    return pinning.pin(name, diff, order, _builds(affected), _builds(unaffected)).encode()
+
+
+def _builds(versions: tuple[str, ...]) -> list[tuple[str, Reader]]:
+    return [(version, folder_reader(unpacked(version))) for version in versions]
 
 
 if __name__ == "__main__":
     releases.PINS.write_bytes(release_pins())
-    for fix in FIXES:
-        (PATCHES / f"{fix[0]}.json").write_bytes(manifest(*fix))
+    for name, order, affected, unaffected in FIXES:
+        (PATCHES / f"{name}.json").write_bytes(manifest(name, order, affected, unaffected))

@@ -40,7 +40,8 @@ def build_app(wanted: str = "") -> typer.Typer:
     )
     app.callback()(_root)
     # Loading only the module that is asked for keeps the other commands' libraries out of its start-up.
-    for name in [wanted] if wanted in COMMAND_MODULES else COMMAND_MODULES:
+    modules = [wanted] if wanted in COMMAND_MODULES else COMMAND_MODULES
+    for name in modules:
         importlib.import_module(f"{__name__}.{name}").register(app)
     return app
 
@@ -48,8 +49,9 @@ def build_app(wanted: str = "") -> typer.Typer:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the locale
+    command = sys.argv[1] if len(sys.argv) > 1 else ""
     try:
-        build_app("".join(sys.argv[1:2]))(prog_name="markertrace")
+        build_app(command)(prog_name="markertrace")
     except MarkertraceError as error:
         print(f"markertrace: {printable(str(error), lines=True)}", file=sys.stderr)
         sys.exit(error.exit_code)

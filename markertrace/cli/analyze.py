@@ -13,6 +13,5 @@ def analyze(context: typer.Context) -> None:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(
-        analyze
-    )
+    pass_every_flag = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(context_settings=pass_every_flag, add_help_option=False)(analyze)

@@ -1,3 +1,5 @@
+"""`markertrace image build | attest`."""
+
 from __future__ import annotations
 
 import posixpath
@@ -12,8 +14,8 @@ from markertrace.runtime_patches.builds.files import sha256
 from markertrace.runtime_patches.image import build_record, references
 from markertrace.runtime_patches.image.attest import attest, attest_from_base, labelled_base, labelled_patches
 from markertrace.runtime_patches.image.build import build, write_context
-from markertrace.runtime_patches.image.build_record import Attestation, BuildReceipt, BuildRefusal, Reason
-from markertrace.runtime_patches.image.opening import open_source
+from markertrace.runtime_patches.image.build_record import Attestation, BuildReceipt, BuildRefusal, ImageFault
+from markertrace.runtime_patches.image.opening import open_image
 from markertrace.runtime_patches.image.recipe import Recipe
 from markertrace.runtime_patches.image.registry import Registry
 from markertrace.runtime_patches.patches.catalog import select
@@ -42,6 +44,7 @@ def register(app: typer.Typer) -> None:
 
 
 def _pinned(base: str) -> str:
+    """Refuse a tag before any other flag is checked."""
     references.parse_base(base)
     return base
 
@@ -68,12 +71,13 @@ def build_command(
         else:
             receipt = write_context(references.parse_base(base), recipe, context, Registry(insecure=insecure))
     except Refused as error:
-        _emit(build_record.encode(BuildRefusal("refused", [Reason("refused", str(error))])), output, as_json)
+        _emit(build_record.encode(BuildRefusal("refused", [ImageFault("refused", str(error))])), output, as_json)
         raise
     content = build_record.encode(receipt)
     # The default name is the content's own hash, so a file of that name is this receipt.
     path = output or Path(f"markertrace-build-{sha256(content)[:12]}.json")
-    _emit(content, None if path.is_file() and path.read_bytes() == content else path, as_json)
+    is_written = path.is_file() and path.read_bytes() == content
+    _emit(content, None if is_written else path, as_json)
     if not as_json:
         made = ("image", receipt.image.name) if receipt.image else ("context", f"{context}/Containerfile")
         paths = {posixpath.join(each.vllm_root, file) for each in receipt.platforms for file in each.changes}
@@ -95,25 +99,28 @@ def attest_command(
     as_json: AsJson = False,
 ) -> None:
     """Show that an image is its base plus exactly the patch layer. Without a receipt, the layer is composed again."""
-    if (receipt and (base or patch or platform or vllm_root or accept)) or (more and not patch):
+    has_recipe_flags = base or patch or platform or vllm_root or accept
+    has_stray_names = more and not patch
+    if (receipt and has_recipe_flags) or has_stray_names:
         raise MarkertraceError("Name one image, and give either --receipt FILE, or --base and --patch.")
     if output:
         require_new(output)
     registry = Registry(insecure=insecure)
     if receipt:
-        expected = build_record.read_build_receipt(receipt)
-        with open_source(references.parse(image), registry) as source:
-            result = attest(source, *expected)
+        expected, receipt_sha256 = build_record.read_build_receipt(receipt)
+        with open_image(references.parse(image), registry) as source:
+            result = attest(source, expected, receipt_sha256)
     else:
         pinned = references.parse_base(base) if base else None
-        with open_source(references.parse(image), registry) as source:
+        with open_image(references.parse(image), registry) as source:
             names = [*patch, *(more or ())] if patch else labelled_patches(source)
             recipe = Recipe(select(names), platform or (), vllm_root, accept)
-            with open_source(pinned or references.parse_base(labelled_base(source)), registry) as original:
+            with open_image(pinned or references.parse_base(labelled_base(source)), registry) as original:
                 result = attest_from_base(source, original, recipe)
     _emit(build_record.encode(result), output, as_json)
     if not as_json:
-        _show([(result.status, result.image.name), *_rows(result), *((r.code, r.message) for r in result.reasons)])
+        faults = [(fault.code, fault.message) for fault in result.reasons]
+        _show([(result.status, result.image.name), *_rows(result), *faults])
     raise typer.Exit(0 if result.status == "passed" else 1)
 
 
@@ -145,12 +152,17 @@ def _emit(content: bytes, path: Path | None, as_json: bool) -> None:
 
 
 def _rows(result: BuildReceipt | Attestation) -> list[tuple[str, str]]:
-    platforms = [p if isinstance(p, str) else p.platform + ", unlisted build" * p.unlisted for p in result.platforms]
+    if isinstance(result, Attestation):
+        platforms = result.platforms
+    else:
+        platforms = [
+            f"{each.platform}, unlisted build" if each.unlisted else each.platform for each in result.platforms
+        ]
     patches = [("patch", f"{outcome.name}: {outcome.status}") for outcome in result.patches]
     return [("base", result.base.name), *(("platform", platform) for platform in platforms), *patches]
 
 
 def _show(rows: list[tuple[str, str]]) -> None:
-    width = max(len(label) for label, _ in rows)
-    for label, text in rows:
-        print(printable(f"{label:<{width}}  {text}"))
+    width = max(len(heading) for heading, _ in rows)
+    for heading, text in rows:
+        print(printable(f"{heading:<{width}}  {text}"))

@@ -1,7 +1,8 @@
+"""`markertrace patch list | check | apply | pin`."""
+
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -10,20 +11,21 @@ import typer
 
 from markertrace.cli.image import Accept, Insecure, Root
 from markertrace.errors import MarkertraceError
-from markertrace.files import require_new, write_new
+from markertrace.files import indented_json, require_new, write_new
 from markertrace.runtime_patches.builds.ledger import read_ledger
 from markertrace.runtime_patches.image import references
-from markertrace.runtime_patches.image.opening import open_source
+from markertrace.runtime_patches.image.opening import open_image
 from markertrace.runtime_patches.image.registry import Registry
 from markertrace.runtime_patches.image.scan import find_vllm
 from markertrace.runtime_patches.patches import diffs, overlay, pinning, targets
-from markertrace.runtime_patches.patches.catalog import catalog, select
-from markertrace.runtime_patches.patches.check import Check, check
+from markertrace.runtime_patches.patches.catalog import Patch, catalog, select
+from markertrace.runtime_patches.patches.check import BuildCheck, check
 from markertrace.runtime_patches.patches.compose import compose
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 from markertrace.runtime_patches.patches.targets import Target
 from markertrace.text import printable
 
+_NAME_WIDTH = 14
 _BUILD = "A wheel, a source tree, a site-packages folder, an environment or a pinned image."
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -31,7 +33,7 @@ Folder = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help="Check a vLLM build, and patch it by file hash.")
+    group = typer.Typer(no_args_is_help=True, help="BuildCheck a vLLM build, and patch it by file hash.")
     group.command("list")(list_command)
     group.command("check")(check_command)
     group.command("apply")(apply_command)
@@ -43,15 +45,18 @@ def list_command(as_json: AsJson = False) -> None:
     """List the shipped patches, in the order that they compose."""
     patches = catalog().values()
     if as_json:
-        rows = [
-            {"name": p.name, "digest": p.digest, "releases": p.releases, "summary": p.summary}
-            | (dataclasses.asdict(p) if isinstance(p, SourcePatch) else {})
-            for p in patches
-        ]
-        _print_json({"schema": "markertrace-patch-list/1", "patches": rows})
+        _print_json({"schema": "markertrace-patch-list/1", "patches": [_listed(patch) for patch in patches]})
         return
+    indent = " " * _NAME_WIDTH
     for patch in patches:
-        print(f"{patch.name:<14}{patch.summary}\n{'':<14}for {', '.join(patch.releases)}\n{'':<14}{patch.digest}")
+        print(f"{patch.name:<{_NAME_WIDTH}}{patch.summary}")
+        print(f"{indent}for {', '.join(patch.releases)}")
+        print(f"{indent}{patch.digest}")
+
+
+def _listed(patch: Patch) -> dict[str, object]:
+    manifest = dataclasses.asdict(patch) if isinstance(patch, SourcePatch) else {}
+    return {"name": patch.name, "digest": patch.digest, "releases": patch.releases, "summary": patch.summary} | manifest
 
 
 def check_command(
@@ -65,7 +70,7 @@ def check_command(
     """Say whether a vLLM can be traced. Needs no GPU and no torch."""
     if build and site_packages:
         raise MarkertraceError("Two builds were named. Give BUILD or --site-packages, not both.")
-    [target] = _open(build or site_packages, Registry(insecure=insecure), vllm_root, platforms=1)
+    [target] = _open(build or site_packages, Registry(insecure=insecure), vllm_root, max_platforms=1)
     if accept:
         if target.folder is None:
             raise MarkertraceError(
@@ -90,7 +95,7 @@ def apply_command(
     """Patch an installed vLLM in place, all or nothing."""
     outcomes = overlay.apply(targets.site_packages(site_packages), select(names), accept=accept)
     if as_json:
-        _print_json({"schema": "markertrace-apply/1", "patches": [dataclasses.asdict(o) for o in outcomes]})
+        _print_json({"schema": "markertrace-apply/1", "patches": [dataclasses.asdict(each) for each in outcomes]})
     else:
         print("\n".join(f"{outcome.name}: {outcome.status}" for outcome in outcomes))
 
@@ -106,51 +111,61 @@ def pin_command(
 ) -> None:
     """Pin a diff of your own to the hashes of the files that it changes."""
     require_new(output)
-    shipped, name = catalog(), name or output.stem.lower()
+    shipped = catalog()
+    name = name or output.stem.lower()
     if name in shipped:
         raise MarkertraceError(f"{name} is the name of a shipped patch. Choose another with --name.")
     fix = shipped.get(diff)
     text = "\n".join(fix.diff) if isinstance(fix, SourcePatch) else pinning.read_diff(Path(diff))
     earlier = select(after or ())
     paths = [change.path for change in diffs.parse(text)] + [path for patch in earlier for path in patch.paths]
-    opened = (target for build in against for target in _open(build, Registry(insecure=insecure), vllm_root, paths))
-    builds = [(target.version, compose(target.read, earlier).read) for target in opened]
-    patch = pinning.pin(name, text, max([pinning.OWN_ORDER, *(p.order + 1 for p in earlier)]), builds)
+    registry = Registry(insecure=insecure)
+    builds = []
+    for build in against:
+        for target in _open(build, registry, vllm_root, paths):
+            builds.append((target.version, compose(target.read, earlier).read))
+    order = max([pinning.OWN_ORDER, *(each.order + 1 for each in earlier)])
+    patch = pinning.pin(name, text, order, builds)
     write_new(output, patch.encode())
-    print(
-        printable(f"{patch.name}: pinned to {', '.join(dict.fromkeys(patch.releases))} in {output}, as {patch.digest}")
-    )
+    releases = ", ".join(dict.fromkeys(patch.releases))
+    print(printable(f"{patch.name}: pinned to {releases} in {output}, as {patch.digest}"))
 
 
 def _open(
-    build: str | None, registry: Registry, root: str | None, paths: Collection[str] = (), platforms: int | None = None
+    build: str | None,
+    registry: Registry,
+    root: str | None,
+    paths: Collection[str] = (),
+    max_platforms: int | None = None,
 ) -> Iterator[Target]:
-    """An index is one build for each of its platforms."""
+    """The builds that an argument names. An image index has one for each of its platforms."""
     if build is None or not references.names_an_image(build):
         yield targets.open_target(Path(build) if build else None)
         return
-    with open_source(references.parse_base(build), registry) as source:
-        for image in source.images[:platforms]:
+    with open_image(references.parse_base(build), registry) as source:
+        for image in source.images[:max_platforms]:
             vllm = find_vllm(image, paths, root=root)
             if recorded := read_ledger(vllm.read).expected():
                 vllm = find_vllm(image, {*paths, *recorded}, root=root)
             yield Target(f"{source.name} ({image.platform})", vllm.read)
 
 
-def _describe(result: Check) -> list[str]:
+def _describe(result: BuildCheck) -> list[str]:
     lines = [f"{result.status}: vLLM {result.version} in {result.location}"]
-    if result.build and result.build.unlisted:
-        lines += ["  unlisted build: it is traced only if the marker gate passes on it"]
+    build = result.build
+    if build and build.unlisted:
+        lines.append("  unlisted build: it is traced only if the marker gate passes on it")
         lines += [f"  accepted: {difference}" for difference in result.differences]
-    elif result.build:
-        lines += [f"  hooked functions: those of {' and '.join(result.build.releases)}"]
-    if result.build and result.build.patches:
-        lines += [
-            f"  patched {'in place' if result.build.overlay else 'by a layer'}: {', '.join(result.build.patches)}"
-        ]
+    elif build:
+        lines.append(f"  hooked functions: those of {' and '.join(build.releases)}")
+    if build and build.patches:
+        how = "in place" if build.overlay else "by a layer"
+        lines.append(f"  patched {how}: {', '.join(build.patches)}")
     lines += [f"  {name}: {state}" for name, state in result.fixes.items() if state != "applied"]
-    return lines + ([result.reason] if result.reason else [])
+    if result.reason:
+        lines.append(result.reason)
+    return lines
 
 
 def _print_json(document: object) -> None:
-    print(json.dumps(document, indent=2))
+    print(indented_json(document).decode(), end="")

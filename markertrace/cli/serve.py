@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import sys
 from importlib.metadata import entry_points
@@ -14,11 +13,11 @@ from markertrace.errors import MarkertraceError, Refused
 
 def serve(context: typer.Context) -> None:
     """Run `vllm serve` with tracing on: markertrace serve MODEL [vllm serve flags]."""
+    from markertrace.rehearsal.server import require_vllm
     from markertrace.runtime_patches import plugin
     from markertrace.runtime_patches.tracer.settings import Settings
 
-    if importlib.util.find_spec("vllm") is None:
-        raise MarkertraceError("vLLM is not installed. In the checkout, run: uv pip install '.[vllm]'")
+    require_vllm()
     if not context.args:
         raise MarkertraceError("Name a model: markertrace serve MODEL [vllm serve flags]")
     Settings.read(os.environ)

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.files import read_limited
 from markertrace.plans.api.client import base_url
 from markertrace.plans.qualification import scaling
 from markertrace.plans.run import sealing
@@ -24,7 +25,6 @@ from markertrace.plans.spec.plan import Plan, PlanFile, Settings
 from markertrace.plans.spec.site import Site
 from markertrace.rehearsal.server import CpuServer, require_vllm
 from markertrace.runtime_patches.image.build_record import Attestation, read_build_receipt
-from markertrace.runtime_patches.patches.manifests import read_small
 
 SCRATCH_PREFIX = "markertrace-cpu-"
 #: The interpreter makes a few tokens a second, and the tiny model has 26 to think.
@@ -80,9 +80,9 @@ def with_image_papers(job: Run, build: Path | None, attestation: Path | None) ->
     enclosures, attested = {}, None
     if build:
         read_build_receipt(build)
-        enclosures[sealing.BUILD] = read_small(build)
+        enclosures[sealing.BUILD] = read_limited(build)
     if attestation:
-        enclosures[sealing.ATTESTATION] = read_small(attestation)
+        enclosures[sealing.ATTESTATION] = read_limited(attestation)
         try:
             attested = msgspec.json.decode(enclosures[sealing.ATTESTATION], type=Attestation)
         except (msgspec.MsgspecError, ValueError) as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from markertrace.errors import MarkertraceError
 
-# Takes a path such as "vllm/config/model.py". Gives None where there is no such file.
+#: Reads one file of a build, by a path such as "vllm/config/model.py". It gives None where there is no such file.
 Reader = Callable[[str], bytes | None]
 
 

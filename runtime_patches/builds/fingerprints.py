@@ -36,6 +36,7 @@ def hooked_functions(read: Reader) -> dict[str, Function]:
 
 
 def _measure(module: ast.Module, dotted: str) -> Function | None:
+    """The function `name` or `Class.name`, or None if the module does not define it."""
     owner, _, name = dotted.rpartition(".")
     scope = module.body
     if owner:
@@ -53,6 +54,7 @@ def _measure(module: ast.Module, dotted: str) -> Function | None:
 
 
 def _binds(node: ast.AST, name: str) -> bool:
+    """Whether a statement defines, imports or assigns `name`."""
     if isinstance(node, _Definition | ast.ClassDef):
         return node.name == name
     if isinstance(node, ast.alias):
@@ -75,13 +77,13 @@ def _parameters(arguments: ast.arguments) -> Iterator[str]:
 
 
 def _canonical(node: object) -> object:
-    """Not `ast.dump`, whose text changes with each Python version. Fields that are empty are left out."""
+    """A syntax tree as plain data, less docstrings and empty fields. `ast.dump` changes with each Python."""
     if isinstance(node, list):
         return [_canonical(item) for item in node if not _is_docstring(item)]
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
-        return ["JoinedStr", _pieces(node)]
+        return ["JoinedStr", _f_string_parts(node)]
     if isinstance(node, ast.AST):
         fields = {name: _canonical(value) for name, value in sorted(ast.iter_fields(node))}
         return [type(node).__name__, {name: value for name, value in fields.items() if value not in (None, [])}]
@@ -92,12 +94,12 @@ def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
 
 
-def _pieces(node: ast.JoinedStr) -> list[object]:
-    """Python 3.12 splits an f-string's text in other places than 3.11 and 3.13 do."""
-    pieces: list[object] = [""]
+def _f_string_parts(node: ast.JoinedStr) -> list[object]:
+    """An f-string as text and fields by turns. Python 3.12 splits its text in other places than 3.11 and 3.13."""
+    parts: list[object] = [""]
     for value in node.values:
         if isinstance(value, ast.Constant):
-            pieces[-1] = f"{pieces[-1]}{value.value!s}"
+            parts[-1] = f"{parts[-1]}{value.value!s}"
         else:
-            pieces += [_canonical(value), ""]
-    return pieces
+            parts += [_canonical(value), ""]
+    return parts

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from markertrace.errors import Refused
+from markertrace.files import indented_json
 from markertrace.runtime_patches.builds.files import Reader, hash_of, is_inside
 
 LEDGER = "vllm/markertrace-patches.json"
@@ -25,8 +26,12 @@ class Change:
     after: str | None
 
 
+def decode_changes(files: Mapping[str, Any]) -> dict[str, Change]:
+    return {path: Change(**change) for path, change in files.items()}
+
+
 @dataclass(frozen=True)
-class Entry:
+class AppliedPatch:
     name: str
     digest: str
     files: Mapping[str, Change]
@@ -34,21 +39,23 @@ class Entry:
 
 @dataclass(frozen=True)
 class Ledger:
-    patches: tuple[Entry, ...] = ()
-    # The digest of the image under the layer. None once anything has been patched in place.
+    """The patches that were applied to a vLLM, in order."""
+
+    patches: tuple[AppliedPatch, ...] = ()
+    #: The digest of the image under the layer. None once anything has been patched in place.
     base: str | None = None
-    # Files that the layer relies on and leaves alone.
+    #: Files that the layer relies on and leaves alone.
     stock: Mapping[str, str] = field(default_factory=dict)
 
     def expected(self) -> dict[str, str | None]:
-        return {**self.stock, **{path: c.after for entry in self.patches for path, c in entry.files.items()}}
+        """The SHA-256 that each file must have now."""
+        hashes: dict[str, str | None] = dict(self.stock)
+        for patch in self.patches:
+            hashes.update({path: change.after for path, change in patch.files.items()})
+        return hashes
 
     def encode(self) -> bytes:
-        return encode({"schema": LEDGER_SCHEMA, **asdict(self)})
-
-
-def encode(document: Mapping[str, object]) -> bytes:
-    return json.dumps(document, indent=2).encode() + b"\n"
+        return indented_json({"schema": LEDGER_SCHEMA, **asdict(self)})
 
 
 def read_ledger(read: Reader) -> Ledger:
@@ -56,11 +63,11 @@ def read_ledger(read: Reader) -> Ledger:
     if document is None:
         return Ledger()
     try:
-        entries = tuple(
-            Entry(str(e["name"]), str(e["digest"]), {path: Change(**change) for path, change in e["files"].items()})
-            for e in document["patches"]
+        patches = tuple(
+            AppliedPatch(str(patch["name"]), str(patch["digest"]), decode_changes(patch["files"]))
+            for patch in document["patches"]
         )
-        ledger = Ledger(entries, document["base"], dict(document["stock"]))
+        ledger = Ledger(patches, document["base"], dict(document["stock"]))
     except (KeyError, TypeError, ValueError, AttributeError):
         raise _damaged(LEDGER, LEDGER_SCHEMA) from None
     if not all(map(is_inside, ledger.expected())):
@@ -69,6 +76,7 @@ def read_ledger(read: Reader) -> Ledger:
 
 
 def verify(ledger: Ledger, read: Reader) -> None:
+    """Raises Refused unless each file is as the ledger says."""
     for path, expected in ledger.expected().items():
         if (found := hash_of(read, path)) != expected:
             way_out = (
@@ -83,6 +91,7 @@ def verify(ledger: Ledger, read: Reader) -> None:
 
 
 def read_accepted(read: Reader) -> dict[str, str]:
+    """The fingerprints that `--accept` pinned, by function."""
     document = _document(read, ACCEPTED, ACCEPTED_SCHEMA) or {"functions": {}}
     if not isinstance(document.get("functions"), dict):
         raise _damaged(ACCEPTED, ACCEPTED_SCHEMA)
@@ -90,7 +99,7 @@ def read_accepted(read: Reader) -> dict[str, str]:
 
 
 def encode_accepted(fingerprints: Mapping[str, str]) -> bytes:
-    return encode({"schema": ACCEPTED_SCHEMA, "functions": dict(fingerprints)})
+    return indented_json({"schema": ACCEPTED_SCHEMA, "functions": dict(fingerprints)})
 
 
 def _document(read: Reader, path: str, schema: str) -> dict[str, Any] | None:

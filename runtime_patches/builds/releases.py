@@ -10,6 +10,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 SCHEMA = "markertrace-releases/1"
 PINS = Path(__file__).with_name("releases.json")
@@ -27,9 +28,12 @@ WATCHED_FILES: tuple[str, ...] = (BUDGET, SAMPLER, RUNNER, WORKER, TOP_P, MODEL_
 
 @dataclass(frozen=True)
 class Hook:
+    """A function of vLLM that the tracer wraps or relies on."""
+
     file: str
     name: str
-    # Set where the tracer only wraps the call and reads device state afterwards, so that any body will do.
+    #: The parameters that it must begin with. This is set where any body will do, because the tracer only wraps
+    #: the call and reads device state afterwards. Otherwise the body must have a pinned fingerprint.
     leading: tuple[str, ...] | None = None
 
 
@@ -65,13 +69,14 @@ class Release:
 
 @functools.cache
 def listed() -> tuple[Release, ...]:
-    """Oldest first."""
-    return tuple(
-        Release(
-            version,
-            pins["torch"],
-            {name: Function(f["fingerprint"], tuple(f["parameters"])) for name, f in pins["functions"].items()},
-            pins["files"],
-        )
-        for version, pins in json.loads(PINS.read_bytes())["releases"].items()
-    )
+    """The supported releases, oldest first."""
+    releases = json.loads(PINS.read_bytes())["releases"]
+    return tuple(_release(version, pins) for version, pins in releases.items())
+
+
+def _release(version: str, pins: Mapping[str, Any]) -> Release:
+    functions = {
+        name: Function(function["fingerprint"], tuple(function["parameters"]))
+        for name, function in pins["functions"].items()
+    }
+    return Release(version, pins["torch"], functions, pins["files"])

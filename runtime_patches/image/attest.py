@@ -6,25 +6,24 @@ from collections.abc import Iterator
 
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.image import build_record
-from markertrace.runtime_patches.image.build_record import Attestation, BuildReceipt, Pinned, PlatformBuild, Reason
-from markertrace.runtime_patches.image.images import Image, Source, verify
+from markertrace.runtime_patches.image.build_record import Attestation, BuildReceipt, ImageFault, Pinned, PlatformBuild
+from markertrace.runtime_patches.image.images import Image, ImageSource, verify
 from markertrace.runtime_patches.image.layer import listing
 from markertrace.runtime_patches.image.recipe import Recipe, prepare, receipt_of
 from markertrace.runtime_patches.patches.catalog import catalog
 from markertrace.text import shorten
 
 
-def attest(source: Source, receipt: BuildReceipt, receipt_sha256: str | None) -> Attestation:
+def attest(source: ImageSource, receipt: BuildReceipt, receipt_sha256: str | None) -> Attestation:
     # An engine packs a context's files again, so there the layer's files are compared, and not its bytes.
     exact = receipt.status == "built"
     expected = {record.platform: record for record in receipt.platforms}
-    reasons = [
-        Reason(reason.code, f"{image.platform}: {reason.message}")
-        for image in source.images
-        for reason in _faults(image, expected.get(image.platform), exact)
-    ]
+    reasons = []
+    for image in source.images:
+        for fault in _faults(image, expected.get(image.platform), exact):
+            reasons.append(ImageFault(fault.code, f"{image.platform}: {fault.message}"))
     if not _agrees_with_its_labels(receipt):
-        reasons.append(Reason("receipt_edited", "The receipt's base or patches are not those in its own labels."))
+        reasons.append(ImageFault("receipt_edited", "The receipt's base or patches are not those in its own labels."))
     return Attestation(
         status="failed" if reasons else "passed",
         image=Pinned(source.name, source.digest),
@@ -36,13 +35,13 @@ def attest(source: Source, receipt: BuildReceipt, receipt_sha256: str | None) ->
     )
 
 
-def attest_from_base(source: Source, base: Source, recipe: Recipe) -> Attestation:
-    """Takes nobody's word: composes the layer again. Only the revision label goes unchecked."""
+def attest_from_base(source: ImageSource, base: ImageSource, recipe: Recipe) -> Attestation:
+    """Attest with no build receipt, by composing the layer again. Only the revision label goes unchecked."""
     revision = source.images[0].labels.get(build_record.REVISION, "")
     return attest(source, receipt_of(base, prepare(base, recipe, revision), None), None)
 
 
-def labelled_base(source: Source) -> str:
+def labelled_base(source: ImageSource) -> str:
     name = source.images[0].labels.get(build_record.BASE_NAME)
     if name is None:
         raise MarkertraceError(
@@ -51,8 +50,8 @@ def labelled_base(source: Source) -> str:
     return name
 
 
-def labelled_patches(source: Source) -> list[str]:
-    """Only shipped ones: a label must not choose which of the user's files is read."""
+def labelled_patches(source: ImageSource) -> list[str]:
+    """The patches that the labels name. They must be shipped ones, so that no label chooses a file to read."""
     labels = " ".join(image.labels.get(build_record.PATCHES, "") for image in source.images)
     names = list(dict.fromkeys(entry.partition("@")[0] for entry in labels.split() if entry != "none"))
     if own := [name for name in names if name not in catalog()]:
@@ -73,55 +72,57 @@ def _agrees_with_its_labels(receipt: BuildReceipt) -> bool:
     )
 
 
-def _faults(image: Image, expected: PlatformBuild | None, exact: bool) -> Iterator[Reason]:
+def _faults(image: Image, expected: PlatformBuild | None, exact: bool) -> Iterator[ImageFault]:
     if expected is None:
-        yield Reason("unknown_platform", "no layer was built for this platform.")
+        yield ImageFault("unknown_platform", "no layer was built for this platform.")
         return
     try:
         yield from _base_is_unchanged(image, expected)
         yield from _layer_is_ours(image, expected, exact)
     except Refused as error:
-        yield Reason("layer_damaged", str(error))
+        yield ImageFault("layer_damaged", str(error))
     yield from _runs_as_the_base_does(image, expected)
 
 
-def _base_is_unchanged(image: Image, expected: PlatformBuild) -> Iterator[Reason]:
+def _base_is_unchanged(image: Image, expected: PlatformBuild) -> Iterator[ImageFault]:
     for number, (layer, stock) in enumerate(zip(image.layers, expected.base_layers, strict=False), start=1):
         if layer.diff_id != stock.diff_id:
-            yield Reason("base_changed", f"layer {number} is {layer.diff_id}, and the base's is {stock.diff_id}.")
+            yield ImageFault("base_changed", f"layer {number} is {layer.diff_id}, and the base's is {stock.diff_id}.")
         elif layer.blob is None or layer.blob != stock.blob:
             # The same blob is the same bytes. Any other only claims to be, until it is read.
             verify(layer)
 
 
-def _layer_is_ours(image: Image, expected: PlatformBuild, exact: bool) -> Iterator[Reason]:
+def _layer_is_ours(image: Image, expected: PlatformBuild, exact: bool) -> Iterator[ImageFault]:
     count = len(expected.base_layers)
     if len(image.layers) <= count:
-        yield Reason("layer_missing", f"it has {len(image.layers)} layers, not the base's {count} and one more.")
+        yield ImageFault("layer_missing", f"it has {len(image.layers)} layers, not the base's {count} and one more.")
         return
     ours, *extra = image.layers[count:]
     for number, layer in enumerate(extra, start=count + 2):
-        yield Reason("extra_layer", f"layer {number}, {layer.diff_id}, is one more than was built.")
+        yield ImageFault("extra_layer", f"layer {number}, {layer.diff_id}, is one more than was built.")
     found = listing(ours)
     changed = sorted(path for path in {*found, *expected.files} if found.get(path) != expected.files.get(path))
     if changed:
         first = changed[0]
-        others = f" So do {len(changed) - 1} more paths." if changed[1:] else ""
-        yield Reason(
+        others = f" So do {len(changed) - 1} more paths." if len(changed) > 1 else ""
+        yield ImageFault(
             "layer_changed",
             f"/{first} differs in the added layer: expected {expected.files.get(first, 'no file')}, "
             f"found {found.get(first, 'no file')}.{others}",
         )
     elif exact and ours.diff_id != expected.layer:
-        yield Reason("layer_changed", f"the added layer is {ours.diff_id}, and {expected.layer} was built.")
+        yield ImageFault("layer_changed", f"the added layer is {ours.diff_id}, and {expected.layer} was built.")
 
 
-def _runs_as_the_base_does(image: Image, expected: PlatformBuild) -> Iterator[Reason]:
+def _runs_as_the_base_does(image: Image, expected: PlatformBuild) -> Iterator[ImageFault]:
     settings = build_record.settings_of(image)
     for key in sorted({*settings, *expected.base_settings}):
         if settings.get(key) != expected.base_settings.get(key):
-            yield Reason("config_changed", f"its {key} setting is not the base's.")
+            yield ImageFault("config_changed", f"its {key} setting is not the base's.")
     labels = {key: value for key, value in image.labels.items() if key.startswith(build_record.LABEL_PREFIX)}
     for key in sorted({*labels, *expected.labels}):
         if labels.get(key) != expected.labels.get(key):
-            yield Reason("label_changed", f"the label {key} is {labels.get(key)!r}, not {expected.labels.get(key)!r}.")
+            yield ImageFault(
+                "label_changed", f"the label {key} is {labels.get(key)!r}, not {expected.labels.get(key)!r}."
+            )

@@ -34,7 +34,7 @@ class RootFs(msgspec.Struct):
     diff_ids: list[Digest]
 
 
-class Config(msgspec.Struct):
+class ImageConfig(msgspec.Struct):
     rootfs: RootFs
     os: _Word = ""
     architecture: _Word = ""
@@ -44,10 +44,10 @@ class Config(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Layer:
+    #: The digest of the uncompressed tar, as the configuration claims it.
     diff_id: str
-    """The digest of the uncompressed tar, as the configuration claims it."""
+    #: The digest that a registry keeps it under.
     blob: str | None
-    """The digest that a registry keeps it under."""
     size: int
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
@@ -55,8 +55,9 @@ class Layer:
 @dataclass(frozen=True)
 class Image:
     raw_config: bytes
-    config: Config
+    config: ImageConfig
     layers: tuple[Layer, ...]
+    #: The digest of its manifest, if it is in a registry.
     manifest: str | None = None
 
     @property
@@ -77,14 +78,15 @@ class Image:
 
     def folders_in(self, variable: str) -> list[str]:
         """The folders that an environment variable such as PYTHONPATH lists, as Python resolves them."""
-        environment = dict(str(entry).partition("=")[::2] for entry in self.settings.get("Env") or ())
+        assignments = (str(entry).partition("=") for entry in self.settings.get("Env") or ())
+        environment = {name: value for name, _, value in assignments}
         listed = environment[variable].split(":") if environment.get(variable) else []
         here = str(self.settings.get("WorkingDir") or "")
-        return [plain(posixpath.normpath(posixpath.join("/", here, folder))) for folder in listed]
+        return [plain_path(posixpath.normpath(posixpath.join("/", here, folder))) for folder in listed]
 
 
 @dataclass(frozen=True)
-class Source:
+class ImageSource:
     """What a reference resolves to: one image, or one for each platform of an index."""
 
     name: str
@@ -92,6 +94,8 @@ class Source:
     images: tuple[Image, ...]
 
     def choose(self, platforms: Sequence[str]) -> tuple[Image, ...]:
+        """The images for these platforms, or all of them if none is named."""
+
         def fits(image: Image, platform: str) -> bool:
             return f"{image.platform}/".startswith(f"{platform}/")
 
@@ -113,8 +117,8 @@ def decode(content: bytes, kind: type[Document], what: str) -> Document:
         raise MarkertraceError(f"{what} cannot be read: {error}. Check that it names a container image.") from None
 
 
-def decode_config(content: bytes, layers: int, name: str) -> Config:
-    config = decode(content, Config, f"The configuration of {name}")
+def decode_config(content: bytes, layers: int, name: str) -> ImageConfig:
+    config = decode(content, ImageConfig, f"The configuration of {name}")
     if len(config.rootfs.diff_ids) != layers:
         raise Refused(
             f"{name} has {layers} layers, but its configuration lists {len(config.rootfs.diff_ids)}. "
@@ -131,10 +135,10 @@ def with_layer(image: Image, tar: bytes, labels: dict[str, str]) -> Image:
         document["history"].append({"created_by": "markertrace image build"})
     raw = json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
     layer = Layer(digest_of(tar), None, len(tar), lambda: io.BytesIO(tar))
-    return Image(raw, msgspec.json.decode(raw, type=Config), (*image.layers, layer))
+    return Image(raw, msgspec.json.decode(raw, type=ImageConfig), (*image.layers, layer))
 
 
-class _Hashing(io.RawIOBase):
+class _HashingReader(io.RawIOBase):
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream = stream
         self.hash = hashlib.sha256()
@@ -153,15 +157,18 @@ def _magic(raw: IO[bytes]) -> bytes:
     return cast(io.BufferedReader, raw).peek(4)[:4]
 
 
-def _drain(stream: IO[bytes] | _Hashing) -> None:
+def _drain(stream: IO[bytes] | _HashingReader) -> None:
     while stream.read(_CHUNK):
         pass
 
 
 @contextlib.contextmanager
 def _uncompressed(raw: IO[bytes]) -> Iterator[IO[bytes]]:
+    if is_gzip(raw):
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=raw))
+        return
     if _magic(raw) != _ZSTD:
-        yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if is_gzip(raw) else raw
+        yield raw
         return
     with tempfile.NamedTemporaryFile(prefix="markertrace-") as copy:
         shutil.copyfileobj(raw, copy)
@@ -176,7 +183,7 @@ def _verified(layer: Layer) -> Iterator[IO[bytes]]:
     with layer.open() as raw:
         try:
             with _uncompressed(raw) as tar:
-                stream = _Hashing(tar)
+                stream = _HashingReader(tar)
                 yield cast(IO[bytes], stream)
                 _drain(stream)
             found = f"sha256:{stream.hash.hexdigest()}"
@@ -192,12 +199,13 @@ def verify(layer: Layer) -> None:
         pass
 
 
-def entries(layer: Layer) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
-    """Streams a layer's entries with their plain paths. Nothing is unpacked to disk."""
+def layer_members(layer: Layer) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """Streams a layer's members with their plain paths. Nothing is unpacked to disk."""
     with _verified(layer) as stream, tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as tar:
         for member in tar:
-            yield plain(member.name), member, tar
+            yield plain_path(member.name), member, tar
 
 
-def plain(name: str) -> str:
+def plain_path(name: str) -> str:
+    """`./usr//lib/` and `/usr/lib` both become `usr/lib`."""
     return "/".join(part for part in name.split("/") if part not in ("", "."))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.image.archives import open_archive
-from markertrace.runtime_patches.image.images import Source
+from markertrace.runtime_patches.image.images import ImageSource
 from markertrace.runtime_patches.image.programs import Program, ProgramFailed
 from markertrace.runtime_patches.image.references import LocalId, Reference, Remote
 from markertrace.runtime_patches.image.registry import Registry
@@ -19,7 +19,7 @@ _DOCKER = Program("docker", "A local image id needs an engine; without one, give
 
 
 @contextlib.contextmanager
-def open_source(reference: Reference, registry: Registry) -> Iterator[Source]:
+def open_image(reference: Reference, registry: Registry) -> Iterator[ImageSource]:
     if isinstance(reference, Remote):
         yield registry.open(reference)
     elif isinstance(reference, Path):
@@ -47,7 +47,7 @@ def _engine_id(name: str) -> str:
 
 
 @contextlib.contextmanager
-def _exported(reference: LocalId) -> Iterator[Source]:
+def _exported(reference: LocalId) -> Iterator[ImageSource]:
     engine_id = _engine_id(str(reference))
     # Docker tries a short id as a name first, and a name can move.
     if not engine_id.startswith(f"sha256:{reference.hex}"):

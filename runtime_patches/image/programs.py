@@ -17,12 +17,13 @@ _LOGIN = ("UNAUTHORIZED", "401 Unauthorized", "DENIED")
 
 
 class ProgramFailed(MarkertraceError):
-    pass
+    """A program ran, and exited with an error."""
 
 
 @dataclass(frozen=True)
 class Program:
     name: str
+    #: What to do if it is not installed.
     install: str
     flags: tuple[str, ...] = ()
 
@@ -32,7 +33,7 @@ class Program:
 
     @contextlib.contextmanager
     def stream(self, *arguments: str) -> Iterator[IO[bytes]]:
-        """The caller reads to the end, or raises."""
+        """The program's output while it runs. The caller must read it to the end, or raise."""
         if shutil.which(self.name) is None:
             raise MarkertraceError(f"{self.name} is not on PATH. {self.install}")
         command = [self.name, *self.flags, *arguments]

@@ -15,7 +15,7 @@ from markertrace.runtime_patches.builds.files import hash_of, sha256
 from markertrace.runtime_patches.builds.ledger import LEDGER, Change, Ledger, read_accepted
 from markertrace.runtime_patches.image import build_record
 from markertrace.runtime_patches.image.build_record import BaseLayer, BuildReceipt, Pinned, PlatformBuild
-from markertrace.runtime_patches.image.images import Image, Source, digest_of
+from markertrace.runtime_patches.image.images import Image, ImageSource, digest_of
 from markertrace.runtime_patches.image.layer import layer_files, pack
 from markertrace.runtime_patches.image.scan import INSTALLED, Installation, find_vllm
 from markertrace.runtime_patches.patches import identify
@@ -28,6 +28,8 @@ from markertrace.source import checked_out_revision, uncommitted_files
 
 @dataclass(frozen=True)
 class Recipe:
+    """What the user asked to have built."""
+
     patches: Sequence[Patch]
     platforms: Sequence[str] = ()
     vllm_root: str | None = None
@@ -35,13 +37,13 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedLayer:
     base: Image
     tar: bytes
     record: PlatformBuild
 
 
-def prepare(source: Source, recipe: Recipe, revision: str) -> list[Prepared]:
+def prepare(source: ImageSource, recipe: Recipe, revision: str) -> list[PreparedLayer]:
     images = source.choose(recipe.platforms)
     for image in images:
         if original := image.labels.get(build_record.BASE_DIGEST):
@@ -52,7 +54,7 @@ def prepare(source: Source, recipe: Recipe, revision: str) -> list[Prepared]:
     return [_prepare(source, image, recipe, revision) for image in images]
 
 
-def receipt_of(source: Source, prepared: Sequence[Prepared], image: Pinned | None) -> BuildReceipt:
+def receipt_of(source: ImageSource, prepared: Sequence[PreparedLayer], image: Pinned | None) -> BuildReceipt:
     records = [each.record for each in prepared]
     patches = build_record.patches_of(records)
     base = Pinned(source.name, source.digest)
@@ -71,17 +73,18 @@ def source_revision() -> str:
     return f"{markertrace.__version__}+{Payload().digest.removeprefix('sha256:')[:16]}"
 
 
-def _prepare(source: Source, image: Image, recipe: Recipe, revision: str) -> Prepared:
+def _prepare(source: ImageSource, image: Image, recipe: Recipe, revision: str) -> PreparedLayer:
     changes = [change for patch in recipe.patches if isinstance(patch, SourcePatch) for change in patch.changes()]
     created = {change.path for change in changes if change.creates}
-    vllm = find_vllm(image, {change.path for change in changes} - created, created, recipe.vllm_root)
+    touched = {change.path for change in changes}
+    vllm = find_vllm(image, needed=touched - created, probed=created, root=recipe.vllm_root)
     _require_original(source, vllm, recipe)
     result = compose(vllm.read, recipe.patches, base=source.digest, accept=recipe.accept)
     files = layer_files(result.written, image, vllm)
     tar = pack(files, vllm.folders)
-    labels = {
-        # An archive's path is not part of what was built.
-        **({build_record.BASE_NAME: source.name} if image.manifest else {}),
+    # Only a registry's name is recorded. An archive's path is not part of what was built.
+    labels = {build_record.BASE_NAME: source.name} if image.manifest else {}
+    labels |= {
         build_record.BASE_DIGEST: source.digest,
         build_record.PATCHES: build_record.patches_label(result.outcomes),
         build_record.REVISION: revision,
@@ -99,13 +102,13 @@ def _prepare(source: Source, image: Image, recipe: Recipe, revision: str) -> Pre
         files={path: sha256(content) for path, content in files.items()},
         changes={
             path: Change(hash_of(vllm.read, path), hash_of(result.read, path))
-            for path in sorted({change.path for change in changes} & set(result.written))
+            for path in sorted(touched & set(result.written))
         },
     )
-    return Prepared(image, tar, record)
+    return PreparedLayer(image, tar, record)
 
 
-def _require_original(source: Source, vllm: Installation, recipe: Recipe) -> None:
+def _require_original(source: ImageSource, vllm: Installation, recipe: Recipe) -> None:
     if vllm.read(LEDGER) is not None or any(identify.is_in_effect(fix, vllm.read, Ledger()) for fix in fixes()):
         raise Refused(
             f"The vLLM in {source.name} was patched by markertrace, and patches never stack. "

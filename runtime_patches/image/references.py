@@ -18,10 +18,14 @@ _REFERENCE = re.compile(
 )
 _IMAGE_ID = re.compile(r"(?:sha256:)?([0-9a-f]{12,64})")
 _ARCHIVES = (".tar", ".tar.gz", ".tgz")
+_MAX_REFERENCE = 512
+_MAX_FILE_NAME = 255
 
 
 @dataclass(frozen=True)
 class Remote:
+    """An image in a registry."""
+
     repository: str
     tag: str | None = None
     digest: str | None = None
@@ -35,6 +39,8 @@ class Remote:
 
 @dataclass(frozen=True)
 class LocalId:
+    """An image in the local engine."""
+
     hex: str
 
     def __str__(self) -> str:
@@ -45,15 +51,18 @@ Reference = Remote | LocalId | Path
 
 
 def names_an_image(text: str) -> bool:
-    """For arguments that may also be a wheel or a folder."""
-    named = "sha256:" in text or _IMAGE_ID.fullmatch(text) or (":" in text and _REFERENCE.fullmatch(text[:512]))
-    return text.endswith(_ARCHIVES) or bool(named and not Path(text).exists())
+    """Whether an argument that may also be a wheel or a folder is an image."""
+    if text.endswith(_ARCHIVES):
+        return True
+    is_pinned = "sha256:" in text or _IMAGE_ID.fullmatch(text)
+    is_tagged = ":" in text and _REFERENCE.fullmatch(text[:_MAX_REFERENCE])
+    return bool(is_pinned or is_tagged) and not Path(text).exists()
 
 
 def parse(text: str) -> Reference:
     if found := _IMAGE_ID.fullmatch(text):
         return LocalId(found[1])
-    if len(text) <= 255 and (Path(text).is_file() or text.endswith(_ARCHIVES)):
+    if len(text) <= _MAX_FILE_NAME and (Path(text).is_file() or text.endswith(_ARCHIVES)):
         if not Path(text).is_file():
             raise MarkertraceError(f"There is no file {text}. Write it with `docker save IMAGE -o FILE.tar`.")
         return Path(text)
@@ -83,7 +92,7 @@ def parse_destination(text: str) -> Remote | Path:
 
 
 def _remote(text: str, way_out: str) -> Remote:
-    found = _REFERENCE.fullmatch(text) if len(text) <= 512 else None
+    found = _REFERENCE.fullmatch(text) if len(text) <= _MAX_REFERENCE else None
     if found is None:
         raise MarkertraceError(f"{shorten(text)!r} does not name an image. {way_out}")
     return Remote(**found.groupdict())

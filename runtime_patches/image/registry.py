@@ -9,21 +9,21 @@ from pathlib import Path
 import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.runtime_patches.image.images import Digest, Image, Layer, Source, decode, decode_config, digest_of
+from markertrace.runtime_patches.image.images import Digest, Image, ImageSource, Layer, decode, decode_config, digest_of
 from markertrace.runtime_patches.image.programs import Program, ProgramFailed
 from markertrace.runtime_patches.image.references import Remote
 
 _ABSENT = ("MANIFEST_UNKNOWN", "NAME_UNKNOWN", "NOT_FOUND", "404 Not Found")
 
 
-class _Platform(msgspec.Struct):
+class _ManifestPlatform(msgspec.Struct):
     os: str = ""
 
 
 class _Descriptor(msgspec.Struct):
     digest: Digest
     size: int
-    platform: _Platform | None = None
+    platform: _ManifestPlatform | None = None
 
 
 class _Manifest(msgspec.Struct):
@@ -37,25 +37,26 @@ class Registry:
         install = "Install it from the go-containerregistry project or conda-forge, or start from an archive."
         self._crane = Program("crane", install, ("--insecure",) if insecure else ())
 
-    def open(self, reference: Remote) -> Source:
+    def open(self, reference: Remote) -> ImageSource:
         pinned, manifest = self._manifest(reference)
         assert pinned.digest is not None
         if manifest.manifests is None:
-            return Source(str(pinned), pinned.digest, (self._image(pinned, manifest),))
+            return ImageSource(str(pinned), pinned.digest, (self._image(pinned, manifest),))
         # BuildKit lists provenance as images for the platform unknown/unknown. No engine runs them.
-        children = [child for child in manifest.manifests if child.platform != _Platform("unknown")]
+        children = [child for child in manifest.manifests if child.platform != _ManifestPlatform("unknown")]
         if not children:
             raise MarkertraceError(f"{reference} is an index of no images. Check the digest.")
         images = tuple(self._image(*self._manifest(pinned.at(child.digest))) for child in children)
-        return Source(str(pinned), pinned.digest, images)
+        return ImageSource(str(pinned), pinned.digest, images)
 
     def append(self, base: Remote, layer: Path, labels: Mapping[str, str], repository: str) -> Remote:
-        """Pushes by digest, so that no tag moves yet. Within one registry, the base's layers are mounted, not sent."""
+        """Push the base with one more layer, by digest. Within one registry, the base's layers are not sent again."""
         flags = [f"--label={key}={value}" for key, value in labels.items()]
         pushed = self._crane.run("mutate", str(base), f"--append={layer}", *flags, f"--repo={repository}")
         return Remote(repository, digest=pushed.decode().strip().rpartition("@")[2])
 
-    def name(self, images: Sequence[Remote], tag: Remote, *, as_index: bool) -> None:
+    def tag(self, images: Sequence[Remote], tag: Remote, *, as_index: bool) -> None:
+        """Give a tag to images that were pushed by digest."""
         if self._holds(tag, [self.open(image).images[0].id for image in images]):
             return
         if as_index:

@@ -31,8 +31,9 @@ def select(names: Iterable[str]) -> tuple[Patch, ...]:
     shipped = catalog()
     chosen: dict[str, Patch] = {}
     for name in names:
-        patch = shipped.get(name) or _own(name, shipped)
-        if chosen.get(patch.name, shipped.get(patch.name, patch)).digest != patch.digest:
+        patch = shipped.get(name) or _load_own(name, shipped)
+        namesake = chosen.get(patch.name) or shipped.get(patch.name)
+        if namesake and namesake.digest != patch.digest:
             raise MarkertraceError(
                 f"{name} has the name of another patch, {patch.name}. Pin it again with another --name."
             )
@@ -40,7 +41,7 @@ def select(names: Iterable[str]) -> tuple[Patch, ...]:
     return tuple(sorted(chosen.values(), key=lambda patch: (patch.order, patch.name)))
 
 
-def _own(name: str, shipped: Iterable[str]) -> SourcePatch:
+def _load_own(name: str, shipped: Iterable[str]) -> SourcePatch:
     if not Path(name).exists():
         raise MarkertraceError(
             f"There is no patch or file named {shorten(name)}. Choose from {', '.join(shipped)}, "

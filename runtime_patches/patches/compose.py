@@ -9,53 +9,58 @@ from typing import Literal
 from markertrace.errors import Refused
 from markertrace.runtime_patches.builds import ledger as notes
 from markertrace.runtime_patches.builds.files import Reader, hash_of, sha256
-from markertrace.runtime_patches.builds.ledger import Change, Entry, Ledger
+from markertrace.runtime_patches.builds.ledger import AppliedPatch, Change, Ledger
 from markertrace.runtime_patches.builds.releases import WATCHED_FILES
 from markertrace.runtime_patches.patches import identify
 from markertrace.runtime_patches.patches.catalog import Patch
 from markertrace.runtime_patches.patches.manifests import Pin, SourcePatch
 from markertrace.runtime_patches.patches.payload import DIST_INFO, INSTALLER, Payload
 
-Status = Literal["applied", "already applied", "not needed"]
+PatchStatus = Literal["applied", "already applied", "not needed"]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PatchOutcome:
     name: str
     digest: str
-    status: Status
+    status: PatchStatus
 
 
 @dataclass
 class Composition:
+    """A build with some files written over it, in memory."""
+
     stock: Reader
     written: dict[str, bytes] = field(default_factory=dict)
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[PatchOutcome] = field(default_factory=list)
 
     def read(self, path: str) -> bytes | None:
         return self.written[path] if path in self.written else self.stock(path)
 
 
 def compose(read: Reader, patches: Sequence[Patch], *, base: str | None = None, accept: bool = False) -> Composition:
-    """`base` is the image's digest, when the result is to be a layer on it."""
+    """Apply the patches in turn. `base` is the image's digest, when the result is to be a layer on it."""
     ledger = notes.read_ledger(read)
     notes.verify(ledger, read)
     result = Composition(read)
-    entries = list(ledger.patches)
+    newly_applied = []
     for patch in patches:
-        status: Status = "already applied"
-        if not _is_recorded(patch, ledger):
-            changes = _add_payload(patch, result) if isinstance(patch, Payload) else _add_source(patch, result)
-            status = "applied" if changes else "not needed"
-            entries += [Entry(patch.name, patch.digest, changes)] if changes else []
-        result.outcomes.append(Outcome(patch.name, patch.digest, status))
-    if base or len(entries) > len(ledger.patches):
+        status: PatchStatus
+        if _is_recorded(patch, ledger):
+            status = "already applied"
+        elif changes := _add(patch, result):
+            status = "applied"
+            newly_applied.append(AppliedPatch(patch.name, patch.digest, changes))
+        else:
+            status = "not needed"
+        result.outcomes.append(PatchOutcome(patch.name, patch.digest, status))
+    if base or newly_applied:
         stock = _stock_hashes(result) if base else {}
-        result.written[notes.LEDGER] = Ledger(tuple(entries), base, stock).encode()
+        result.written[notes.LEDGER] = Ledger((*ledger.patches, *newly_applied), base, stock).encode()
     if accept and (accepted := acceptance(result.read)):
         result.written[notes.ACCEPTED] = accepted
     if any(isinstance(patch, Payload) for patch in patches):
-        identify.identify_files(result.read)
+        identify.identify_files(result.read)  # refuses to add the tracer to a build that it cannot trace
     return result
 
 
@@ -84,6 +89,11 @@ def _is_recorded(patch: Patch, ledger: Ledger) -> bool:
 def _stock_hashes(result: Composition) -> dict[str, str]:
     hashes = {path: hash_of(result.stock, path) for path in WATCHED_FILES if path not in result.written}
     return {path: digest for path, digest in hashes.items() if digest}
+
+
+def _add(patch: Patch, result: Composition) -> Mapping[str, Change]:
+    """Write the patch into `result`, and return what changed. That is nothing if the build does not need it."""
+    return _add_payload(patch, result) if isinstance(patch, Payload) else _add_source(patch, result)
 
 
 def _add_payload(payload: Payload, result: Composition) -> Mapping[str, Change]:
@@ -125,7 +135,8 @@ def _misfits(pin: Pin, found: Mapping[str, str | None]) -> list[str]:
 
 
 def _does_not_fit(patch: SourcePatch, found: Mapping[str, str | None]) -> Refused:
-    path = min((_misfits(pin, found) for pin in patch.pins), key=len)[0]
+    misfits_of_nearest_pin = min((_misfits(pin, found) for pin in patch.pins), key=len)
+    path = misfits_of_nearest_pin[0]
     lines = [f"{patch.name} does not fit {path}.", f"  found     {found[path] or 'no file'}"]
     for pin in patch.pins:
         note = "" if pin.needed else ", not needed"

@@ -20,6 +20,7 @@ _NO_FILE = re.compile(r"(---|\+\+\+) (/dev/null|.*\t(1970-01-01|1969-12-31) \d\d
 _GIT_HEADER = re.compile(r"(old|new|new file) mode \d+$|index \w+\.\.\w+")
 # The id of git's empty blob, under SHA-1 and under SHA-256.
 _NEW_AND_EMPTY = re.compile(r"index 0+\.\.(e69de29|473a0f4)")
+_NO_NEWLINE_MARK = "\\"  # as in `\ No newline at end of file`
 _ONLY_TEXT = "A patch can only change or add text files"
 
 
@@ -50,6 +51,7 @@ class FileDiff:
         return b"".join([*result, *lines[done:]])
 
     def _locate(self, hunk: Hunk, lines: tuple[bytes, ...], first: int) -> int:
+        """Where the hunk goes: at its own line, or else at the only place from `first` on that it fits."""
         size = len(hunk.old)
         places = [at for at in range(first, len(lines) - size + 1) if lines[at : at + size] == hunk.old]
         if hunk.start in places:
@@ -64,7 +66,7 @@ class FileDiff:
 
 
 def parse(text: str) -> tuple[FileDiff, ...]:
-    """Text around the hunks, such as a commit message, is passed over."""
+    """The change to each file. Text around the hunks, such as a commit message, is passed over."""
     lines = deque(text.removesuffix("\n").split("\n"))
     files: dict[str, FileDiff] = {}
     while lines:
@@ -77,8 +79,11 @@ def parse(text: str) -> tuple[FileDiff, ...]:
             change = _empty_file(line, lines)
         elif line.startswith("--- ") and lines and lines[0].startswith("+++ "):
             change = _file(line, lines.popleft(), lines)
-        if change and files.setdefault(change.path, change) is not change:
+        if change is None:
+            continue
+        if change.path in files:
             raise _bad(f"changes {change.path} twice", "Squash it into one diff")
+        files[change.path] = change
     if not files and "\x1b[" in text:
         raise _bad("holds colour codes", "Write it with `git diff --no-color`")
     if not files:
@@ -104,15 +109,17 @@ def _file(old_header: str, new_header: str, lines: deque[str]) -> FileDiff:
 
 
 def _empty_file(header: str, lines: deque[str]) -> FileDiff | None:
-    """git gives a new, empty file, such as a package's `__init__.py`, a header and no hunk."""
+    """Take git's header lines. They are a whole change only for a new, empty file, which has no hunk."""
     index = ""
     while lines and _GIT_HEADER.match(lines[0]):
-        _require_supported(line := lines.popleft())
-        index = line if line.startswith("index ") else index
+        line = lines.popleft()
+        _require_supported(line)
+        if line.startswith("index "):
+            index = line
     if not index or (lines and lines[0].startswith("--- ")):
         return None
     names = header.removeprefix("diff --git ").strip()
-    second = names[len(names) // 2 + 1 :]
+    second = names[len(names) // 2 + 1 :]  # `a/NAME b/NAME` is halved, as a name may have spaces
     if _NEW_AND_EMPTY.match(index):
         return FileDiff(_path(second), creates=True, hunks=())
     _require_supported(lines[0] if lines else "")
@@ -120,6 +127,7 @@ def _empty_file(header: str, lines: deque[str]) -> FileDiff | None:
 
 
 def _path(name: str) -> str:
+    """A header's file name as a path that begins with vllm/."""
     given = name.split("\t")[0].strip()
     path = given.removeprefix("b/")
     if path == given and not path.startswith("vllm/") and "/vllm/" in path:
@@ -146,19 +154,28 @@ def _hunks(lines: deque[str], path: str) -> tuple[Hunk, ...]:
 
 
 def _sides(lines: deque[str], old_size: int, new_size: int, where: str) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+    """Take a hunk's body from `lines`, and return the text before and after it."""
     old: list[bytes] = []
     new: list[bytes] = []
     # Editors strip the lone space of an empty context line.
-    sides = {" ": (old, new), "": (old, new), "-": (old,), "+": (new,)}
-    while lines and lines[0][:1] in sides and (len(old) < old_size or len(new) < new_size):
+    sides_by_mark = {" ": (old, new), "": (old, new), "-": (old,), "+": (new,)}
+    while lines and lines[0][:1] in sides_by_mark and (len(old) < old_size or len(new) < new_size):
         line = lines.popleft()
-        ending = b"" if lines and lines[0].startswith("\\") and lines.popleft() else b"\n"
-        for side in sides[line[:1]]:
+        ending = b"\n"
+        if lines and lines[0].startswith(_NO_NEWLINE_MARK):
+            lines.popleft()
+            ending = b""
+        for side in sides_by_mark[line[:1]]:
             side.append(line[1:].encode() + ending)
-    runs_on = bool(lines) and lines[0][:1] in ("+", "-") and lines[0].rstrip() != "--" and lines[0][:4] != "--- "
+    runs_on = bool(lines) and _is_a_changed_line(lines[0])
     if runs_on or (len(old), len(new)) != (old_size, new_size):
         raise _bad(f"has a hunk for {where} whose length is not the one in its header")
     return tuple(old), tuple(new)
+
+
+def _is_a_changed_line(line: str) -> bool:
+    """The next file's header and a mail's signature also begin with a dash."""
+    return line.startswith(("+", "-")) and not line.startswith("--- ") and line.rstrip() != "--"
 
 
 def _bad(problem: str, way_out: str = "Write it with `git diff -- vllm` in a vLLM checkout") -> MarkertraceError:

@@ -16,19 +16,19 @@ from markertrace.runtime_patches.patches.manifests import SourcePatch
 
 
 @dataclass(frozen=True)
-class Build:
+class IdentifiedBuild:
+    #: The listed releases whose hooked functions all match. Empty for an accepted build.
     releases: tuple[str, ...]
-    """The listed releases whose hooked functions all match. Empty for an accepted build."""
+    #: Pinned by `patch check --accept`.
     unlisted: bool
-    """Pinned by `patch check --accept`."""
+    #: The patches applied here, in order, each verified by file hash.
     patches: tuple[str, ...]
-    """The patches applied here, in order, each verified by file hash."""
+    #: The vLLM files that workers hash.
     files: tuple[str, ...]
-    """The vLLM files that workers hash."""
+    #: Something was patched in place, and not by an image layer.
     overlay: bool
-    """Something was patched in place, and not by an image layer."""
+    #: The digest of the image under the layer, where there is a layer.
     base: str | None = None
-    """The digest of the image under the layer, where there is a layer."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Difference:
 @dataclass(frozen=True)
 class Comparison:
     releases: tuple[str, ...]
+    #: From the nearest release.
     differences: tuple[Difference, ...]
-    """Against the nearest release."""
     fingerprints: Mapping[str, str]
 
     @property
@@ -54,12 +54,12 @@ class Comparison:
         return all(difference.acceptable for difference in self.differences)
 
 
-def identify(site_packages: Path) -> Build:
+def identify(site_packages: Path) -> IdentifiedBuild:
     """`site_packages` holds `vllm/`. Raises Refused for a build that cannot be traced."""
     return identify_files(folder_reader(site_packages))
 
 
-def identify_files(read: Reader) -> Build:
+def identify_files(read: Reader) -> IdentifiedBuild:
     comparison = compare(read)
     if comparison.differences and not (comparison.acceptable and read_accepted(read) == comparison.fingerprints):
         raise refusal(comparison)
@@ -69,7 +69,7 @@ def identify_files(read: Reader) -> Build:
     # Without its ledger a patched file is still not the stock one.
     unrecorded = tuple(fix.name for fix in fixes() if fix.name not in recorded and is_in_effect(fix, read, ledger))
     touched = [path for path, digest in ledger.expected().items() if digest and path.startswith("vllm/")]
-    return Build(
+    return IdentifiedBuild(
         releases=comparison.releases,
         unlisted=not comparison.releases,
         patches=recorded + unrecorded,
@@ -82,19 +82,20 @@ def identify_files(read: Reader) -> Build:
 def is_in_effect(fix: SourcePatch, read: Reader, ledger: Ledger) -> bool:
     """Whether the files are what `fix` makes of them, and no recorded patch accounts for that."""
     found = {path: hash_of(read, path) for path in fix.paths if path not in ledger.expected()}
-    return any(pin.needed and found == {path: c.after for path, c in pin.files.items()} for pin in fix.pins)
+    patched = [{path: change.after for path, change in pin.files.items()} for pin in fix.pins if pin.needed]
+    return found in patched
 
 
 def compare(read: Reader) -> Comparison:
+    """Hold a build's hooked functions against those of every listed release."""
     found = hooked_functions(read)
-    against = {
-        release.version: tuple(filter(None, (_difference(hook, found.get(hook.name), release) for hook in HOOKS)))
-        for release in listed()
-    }
+    by_release = {release.version: _differences(found, release) for release in listed()}
+    newest_first = reversed(by_release.values())
+    pinned_hooks = [hook.name for hook in HOOKS if hook.leading is None]
     return Comparison(
-        releases=tuple(version for version, differences in against.items() if not differences),
-        differences=min(reversed(against.values()), key=len),
-        fingerprints={h.name: found[h.name].fingerprint for h in HOOKS if h.leading is None and h.name in found},
+        releases=tuple(version for version, differences in by_release.items() if not differences),
+        differences=min(newest_first, key=len),
+        fingerprints={name: found[name].fingerprint for name in pinned_hooks if name in found},
     )
 
 
@@ -106,6 +107,11 @@ def refusal(comparison: Comparison) -> Refused:
         else f"Use a build of vLLM {', '.join(SUPPORTED)}, or one that keeps their hooked functions' signatures."
     )
     return Refused(f"This vLLM cannot be traced: {'; '.join(map(str, comparison.differences))}. {way_out}")
+
+
+def _differences(found: Mapping[str, Function], release: Release) -> tuple[Difference, ...]:
+    differences = (_difference(hook, found.get(hook.name), release) for hook in HOOKS)
+    return tuple(difference for difference in differences if difference)
 
 
 def _difference(hook: Hook, found: Function | None, release: Release) -> Difference | None:

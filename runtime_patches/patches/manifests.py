@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError
+from markertrace.files import indented_json, read_limited
 from markertrace.runtime_patches.builds.files import sha256
-from markertrace.runtime_patches.builds.ledger import Change, encode
+from markertrace.runtime_patches.builds.ledger import Change, decode_changes
 from markertrace.runtime_patches.patches import diffs
 
 SCHEMA = "markertrace-patch/1"
 NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,39}")
-MAX_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Pin:
 
 @dataclass(frozen=True)
 class SourcePatch:
+    """A patch that changes vLLM's own files. Its manifest is these fields as JSON."""
+
     name: str
     summary: str
     order: int
@@ -54,24 +56,14 @@ class SourcePatch:
         return diffs.parse("\n".join(self.diff) + "\n")
 
     def encode(self) -> bytes:
-        return encode({"schema": SCHEMA, **asdict(self)})
-
-
-def read_small(path: Path) -> bytes:
-    with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise MarkertraceError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Check that it is the right file.")
-    return content
+        return indented_json({"schema": SCHEMA, **asdict(self)})
 
 
 def load(path: Path) -> SourcePatch:
+    content = read_limited(path)
     try:
-        document = json.loads(read_small(path))
-        pins = tuple(
-            Pin(tuple(map(str, pin["releases"])), {file: Change(**change) for file, change in pin["files"].items()})
-            for pin in document["pins"]
-        )
+        document = json.loads(content)
+        pins = tuple(Pin(tuple(map(str, pin["releases"])), decode_changes(pin["files"])) for pin in document["pins"])
         patch = SourcePatch(document["name"], document["summary"], document["order"], pins, tuple(document["diff"]))
         if document["schema"] == SCHEMA and _is_whole(patch):
             return patch

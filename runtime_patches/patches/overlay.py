@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import glob
 import importlib.util
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.files import locked
 from markertrace.runtime_patches.builds.files import Reader, folder_reader, hash_of
 from markertrace.runtime_patches.builds.ledger import LEDGER, read_ledger
 from markertrace.runtime_patches.patches.catalog import Patch
-from markertrace.runtime_patches.patches.compose import Outcome, compose
+from markertrace.runtime_patches.patches.compose import PatchOutcome, compose
 
 
-def apply(site_packages: Path, patches: Sequence[Patch], *, accept: bool = False) -> list[Outcome]:
-    """With `accept`, also pins the hooked functions as the patches leave them."""
+def apply(site_packages: Path, patches: Sequence[Patch], *, accept: bool = False) -> list[PatchOutcome]:
+    """Apply the patches. With `accept`, also pin the hooked functions as the patches leave them."""
     read = folder_reader(site_packages)
-    with _locked(site_packages / "vllm"):
+    with locked(site_packages / "vllm", wait=True):
         _undo_killed_run(site_packages, read)
         result = compose(read, patches, accept=accept)
         # The ledger goes last: while it is staged, it tells the next run what a killed one had begun.
@@ -39,18 +39,8 @@ def apply(site_packages: Path, patches: Sequence[Patch], *, accept: bool = False
     return result.outcomes
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def _undo_killed_run(site_packages: Path, read: Reader) -> None:
-    """A file that two patches changed fits neither, until it is put back."""
+    """Put back the files that a killed run had replaced. One that two patches changed would fit neither."""
     try:
         begun = read_ledger(lambda path: read(str(_beside(Path(path), "new")))).expected()
     except Refused:
@@ -64,7 +54,7 @@ def _undo_killed_run(site_packages: Path, read: Reader) -> None:
 
 
 def _remove_bytecode(source: Path) -> None:
-    """Python trusts an unchecked-hash .pyc whatever its source now says."""
+    """Remove a file's compiled copies. Python trusts an unchecked-hash .pyc whatever its source now says."""
     if source.suffix == ".py":
         prefixed = Path(importlib.util.cache_from_source(str(source))).parent
         for folder in {source.parent / "__pycache__", prefixed}:
@@ -73,7 +63,7 @@ def _remove_bytecode(source: Path) -> None:
 
 
 def _replace_all(files: Mapping[Path, bytes]) -> None:
-    """By rename, never in place: an install's files may be hard links into a package cache."""
+    """Replace every file or none, by renaming, as an install's files may be hard links into a package cache."""
     with contextlib.ExitStack() as undo:
         for path, content in files.items():
             _stage(path, content, undo)
@@ -90,6 +80,7 @@ def _replace_all(files: Mapping[Path, bytes]) -> None:
 
 
 def _stage(path: Path, content: bytes, undo: contextlib.ExitStack) -> None:
+    """Put the new content and a copy of the old beside `path`. `undo` learns how to remove them."""
     for folder in reversed(path.parents):
         if not folder.exists():
             folder.mkdir()
@@ -106,5 +97,5 @@ def _stage(path: Path, content: bytes, undo: contextlib.ExitStack) -> None:
         shutil.copy2(path, old, follow_symlinks=False)
 
 
-def _beside(path: Path, role: str) -> Path:
-    return path.with_name(f".{path.name}.markertrace-{role}")
+def _beside(path: Path, side: str) -> Path:
+    return path.with_name(f".{path.name}.markertrace-{side}")

@@ -46,7 +46,7 @@ def _metadata() -> Iterator[tuple[str, bytes]]:
 
 
 def _record(files: Mapping[str, bytes]) -> bytes:
-    """Lets `pip uninstall markertrace` take the payload out again."""
+    """The RECORD file, which lets `pip uninstall markertrace` take the payload out again."""
     rows = []
     for path, content in sorted(files.items()):
         digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")

@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError
+from markertrace.files import MAX_SMALL_FILE_BYTES
 from markertrace.runtime_patches.builds.files import Reader, folder_reader
-from markertrace.runtime_patches.patches.manifests import MAX_BYTES
 
 VERSION_FILE = "vllm/_version.py"
 
 
 @dataclass(frozen=True)
 class Target:
+    """A build of vLLM that a user named."""
+
     location: str
     read: Reader
-    # None where the files cannot be written to: in a wheel or an image.
+    #: None where the files cannot be written to: in a wheel or an image.
     folder: Path | None = None
 
     @property
@@ -58,9 +60,9 @@ def site_packages(path: Path) -> Path:
 def _wheel(path: Path) -> Target:
     def read(name: str) -> bytes | None:
         try:
-            if wheel.getinfo(name).file_size > MAX_BYTES:
+            if wheel.getinfo(name).file_size > MAX_SMALL_FILE_BYTES:
                 raise MarkertraceError(
-                    f"{name} in {path} is over {MAX_BYTES >> 20} MiB. Check that it is vLLM's wheel."
+                    f"{name} in {path} is over {MAX_SMALL_FILE_BYTES >> 20} MiB. Check that it is vLLM's wheel."
                 )
             return wheel.read(name)
         except KeyError:

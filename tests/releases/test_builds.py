@@ -62,7 +62,8 @@ def test_any_python_recognises_a_release_with_its_standard_library_alone(name):
     if python is None or subprocess.run([python, "-V"], capture_output=True).returncode:
         pytest.skip(f"no {name} on PATH")
     script = (
-        "import sys, pathlib; sys.path.insert(0, sys.argv[1]); from markertrace.runtime_patches.builds import identify;"
+        "import sys, pathlib; sys.path.insert(0, sys.argv[1]);"
+        "from markertrace.runtime_patches.patches.identify import identify;"
         "print(*(identify(pathlib.Path(folder)).releases[-1] for folder in sys.argv[2:]))"
     )
     command = [python, "-ISB", "-c", script, Path(__file__).parents[2], *map(unpacked, SUPPORTED)]

@@ -12,9 +12,11 @@ from typing import Annotated
 import typer
 
 from markertrace.analyzers.receipts.table import render
+from markertrace.bundles import layout
 from markertrace.cli.run import report
 from markertrace.files import require_new
-from markertrace.plans.run import preparation, runner, sealing
+from markertrace.plans.run import runner
+from markertrace.plans.run.on_cpu import cpu_job
 from markertrace.plans.spec import lock
 from markertrace.plans.spec.plan import load_plan
 
@@ -29,7 +31,7 @@ def demo(
     if out.parent.is_dir():
         require_new(out)
     file = load_plan("demo")
-    with preparation.on_cpu(file, lock.lock_now(file), out, [], scale=False) as job:
+    with cpu_job(file, lock.current_lock(file), out, [], scale=False) as job:
         print(
             "Starting real vLLM with a tiny model: two ranks (TP2, DCP2) and three MTP drafts.\n"
             "Its kernels run on the CPU, in Triton's interpreter, and not on CUDA. Allow two minutes and 5 GB.",
@@ -37,13 +39,17 @@ def demo(
         )
         outcome = runner.run(job)
     if outcome.receipts:
-        print(f"\n{render(json.loads((out / sealing.RECEIPT).read_bytes()))}\n")
+        receipt = json.loads((out / layout.RECEIPT).read_bytes())
+        print(f"\n{render(receipt)}\n")
     report(outcome, out)
 
 
 def unused_folder() -> Path:
-    names = itertools.chain([FOLDER], (f"{FOLDER}-{number}" for number in itertools.count(2)))
-    return Path(next(name for name in names if not os.path.lexists(name)))
+    name = FOLDER
+    numbers = itertools.count(2)
+    while os.path.lexists(name):
+        name = f"{FOLDER}-{next(numbers)}"
+    return Path(name)
 
 
 def register(app: typer.Typer) -> None:

@@ -12,23 +12,22 @@ from markertrace.bundles.manifest import encode
 from markertrace.errors import Refused
 from markertrace.plans.api.keys import api_key
 from markertrace.plans.promotion import promote as promotion
-from markertrace.plans.promotion.record import Record
+from markertrace.plans.promotion.record import PromotionRecord, PromotionState
 from markertrace.plans.promotion.switch import load_switch
 from markertrace.text import printable
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The bundle of a `markertrace run qualify`.")]
-Switch = Annotated[Path, typer.Option(metavar="FILE", help="The image, the router and your own commands.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the receipt in place of the summary.")]
-SWITCH = Path("switch.toml")
+SwitchPath = Annotated[Path, typer.Option(metavar="FILE", help="The image, the router and your own commands.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the record in place of the summary.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the evidence, show the steps, run nothing.")]
+DEFAULT_SWITCH = Path("switch.toml")
 
 
 def promote(
     folder: Folder,
-    switch: Switch = SWITCH,
+    switch: SwitchPath = DEFAULT_SWITCH,
     confirm: Annotated[bool, typer.Option("--confirm", help="Switch live traffic.")] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the evidence, show the steps, run nothing.")
-    ] = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Send a router's traffic to a qualified image, and roll back if it fails there.
@@ -36,21 +35,24 @@ def promote(
     The router's key comes from MARKERTRACE_API_KEY, or else VLLM_API_KEY.
     """
     file = load_switch(switch)
-    if dry_run or not confirm:
-        lines = map(printable, promotion.steps(file, promotion.cleared(folder, file)))
-        print(*lines, sep="\n", file=sys.stderr if as_json else sys.stdout)
-        if not dry_run:
-            raise Refused("Nothing was run. If these steps are what you want, repeat the command with --confirm.")
+    if confirm and not dry_run:
+        record = promotion.promote(folder, file, api_key())
+        _report(record, "promoted", folder, as_json)
         return
-    _report(promotion.promote(folder, file, api_key()), "promoted", folder, as_json)
+    evidence = promotion.require_qualified(folder, file)
+    for line in promotion.describe_steps(file, evidence):
+        print(printable(line), file=sys.stderr if as_json else sys.stdout)
+    if not dry_run:
+        raise Refused("Nothing was run. If these steps are what you want, repeat the command with --confirm.")
 
 
-def rollback(folder: Folder, switch: Switch = SWITCH, as_json: AsJson = False) -> None:
+def rollback(folder: Folder, switch: SwitchPath = DEFAULT_SWITCH, as_json: AsJson = False) -> None:
     """Undo a promotion, or one that was cut short, and check that what served before is back."""
-    _report(promotion.roll_back(folder, load_switch(switch), api_key()), "rolled_back", folder, as_json)
+    record = promotion.roll_back(folder, load_switch(switch), api_key())
+    _report(record, "rolled_back", folder, as_json)
 
 
-def _report(record: Record, wanted: str, folder: Path, as_json: bool) -> None:
+def _report(record: PromotionRecord, wanted: PromotionState, folder: Path, as_json: bool) -> None:
     if as_json:
         sys.stdout.buffer.write(encode(record))
     else:

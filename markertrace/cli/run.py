@@ -8,15 +8,20 @@ from typing import Annotated
 
 import typer
 
+from markertrace.bundles.layout import Label
 from markertrace.bundles.manifest import encode
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new, write_new
 from markertrace.plans.api.keys import api_key
 from markertrace.plans.run import preparation, recovery, runner
-from markertrace.plans.run.outcome import Outcome
-from markertrace.plans.run.summary import REHEARSAL, restoration_lines, summary
-from markertrace.plans.spec import lock, site
-from markertrace.plans.spec.plan import chosen_plan
+from markertrace.plans.run.job import Job
+from markertrace.plans.run.on_cpu import cpu_job
+from markertrace.plans.run.outcome import RunOutcome
+from markertrace.plans.run.summary import restoration_lines, summary
+from markertrace.plans.spec import lock
+from markertrace.plans.spec.plan import load_chosen_plan
+from markertrace.plans.spec.site import site_from_flags, site_from_swap
+from markertrace.plans.spec.swap import load_swap
 from markertrace.text import printable
 
 PlanName = Annotated[str, typer.Argument(metavar="PLAN", help="A plan file, or a shipped plan's name.")]
@@ -28,9 +33,11 @@ def freeze(
     output: Annotated[Path | None, typer.Option(help="Where the lock goes. Default: PLAN.lock.")] = None,
 ) -> None:
     """Bind a plan to this source, analyzer and patches, for review before it runs."""
-    file = chosen_plan(plan)
-    frozen, output = lock.freeze(file), output or file.lock_path
-    if not (output.is_file() and output.read_bytes() == encode(frozen)):
+    file = load_chosen_plan(plan)
+    frozen = lock.freeze(file)
+    output = output or file.lock_path
+    is_there_already = output.is_file() and output.read_bytes() == encode(frozen)
+    if not is_there_already:
         write_new(output, encode(frozen))
     source = frozen.source.revision or f"the installed files {frozen.source.files_sha256[:16]}"
     print(printable(f"{output} binds {frozen.plan} to {source}, under {frozen.rules}."))
@@ -58,27 +65,28 @@ def run(
 
     The API key comes from MARKERTRACE_API_KEY, or else VLLM_API_KEY.
     """
-    file = chosen_plan(plan)
+    file = load_chosen_plan(plan)
     if out.parent.is_dir():
         require_new(out)
     frozen, note = preparation.lock_for(file, lock_file)
-    swap_file = site.load_swap(swap) if swap else None
+    swap_file = load_swap(swap) if swap else None
     if swap and (endpoint or model or logs or startup_logs or logs_command or image_command):
         raise MarkertraceError("With --swap, the candidate's endpoint, model, logs and image go in the swap file.")
     if rehearse:
-        with preparation.on_cpu(file, frozen, out, [note], scale=True) as job:
+        with cpu_job(file, frozen, out, [note], scale=True) as job:
             outcome = runner.run(job)
-        return report(outcome, out, as_json)
-    if swap_file:
-        place = site.site_of(swap_file)
-    elif endpoint:
-        paths = [*(startup_logs or ()), *(logs or ())]
-        place = preparation.attached_site(endpoint, model, paths, logs_command, image_command)
     else:
-        raise MarkertraceError("Say where to run: --endpoint URL, --swap FILE, or --rehearse for the CPU server.")
-    preparation.require_logs(file.plan, place)
-    job = runner.Run(file, frozen, place, out, api_key(), swap_file, notes=[note])
-    report(runner.run(preparation.with_image_papers(job, build_receipt, attestation)), out, as_json)
+        if swap_file:
+            site = site_from_swap(swap_file)
+        elif endpoint:
+            all_logs = [*(startup_logs or ()), *(logs or ())]
+            site = site_from_flags(endpoint, model, all_logs, logs_command, image_command)
+        else:
+            raise MarkertraceError("Say where to run: --endpoint URL, --swap FILE, or --rehearse for the CPU server.")
+        preparation.require_log(file.plan, site)
+        job = Job(file, frozen, site, out, key=api_key(), swap=swap_file, notes=[note])
+        outcome = runner.run(preparation.attach_image_evidence(job, build_receipt, attestation))
+    report(outcome, out, as_json)
 
 
 def restore(
@@ -86,22 +94,26 @@ def restore(
     swap: Annotated[Path | None, typer.Option(help="Default: the swap file that the run used.")] = None,
 ) -> None:
     """Finish a killed run: bring the incumbent back and seal the bundle. Also retries a failed restoration."""
-    result = recovery.recover(folder, swap)
+    result = recovery.recover(folder, swap, api_key())
     if result is None:
         print(printable(f"{folder} is sealed, and nothing is left to restore."))
         return
-    restoration = result.restoration if isinstance(result, Outcome) else result
-    lines = [summary(result)] if isinstance(result, Outcome) else map(printable, restoration_lines(result))
-    print(*lines, sep="\n")
-    raise typer.Exit(0 if restoration is None or restoration.acceptable else 1)
+    if isinstance(result, RunOutcome):
+        print(summary(result))
+        restoration = result.restoration
+    else:
+        print(*map(printable, restoration_lines(result)), sep="\n")
+        restoration = result
+    if restoration and not restoration.acceptable:
+        raise typer.Exit(1)
 
 
-def report(outcome: Outcome, out: Path, as_json: bool = False) -> None:
+def report(outcome: RunOutcome, out: Path, as_json: bool = False) -> None:
     if as_json:
         sys.stdout.buffer.write(encode(outcome))
     else:
         print(summary(outcome))
-        if REHEARSAL in outcome.labels:
+        if Label.REHEARSAL in outcome.labels:
             print("This was real vLLM on the CPU, through Triton's interpreter. It is not CUDA.")
         if outcome.restoration and outcome.restoration.operational == "failed":
             print(printable(f"Fix the cause, then: markertrace restore {out}"))

@@ -3,195 +3,218 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
+import contextlib
 import itertools
-import tempfile
-import time
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-from markertrace.analyzers.logs import ServerStart, server_starts, trace_lines
-from markertrace.bundles.manifest import read_index
+from markertrace.analyzers.logs import InMemory, ServerStart, server_starts, trace_lines
+from markertrace.bundles.layout import STARTUP_LOG, TRACE_LOG
 from markertrace.errors import MarkertraceError
 from markertrace.format.anvil import ANVIL
-from markertrace.plans.api.client import Reply
-from markertrace.plans.capture.anvil_excerpt import Likeness
-from markertrace.plans.capture.excerpt import Excerpt, Ours
-from markertrace.plans.capture.logfiles import READ_S, CommandFailed, log_paths
-from markertrace.plans.recording.events import Marked, Noted, Replied, Seen, Sending, Untraced
+from markertrace.plans.capture import logfiles
+from markertrace.plans.capture.anvil_signatures import NO_SIGNATURE, AnvilSignatures
+from markertrace.plans.capture.excerpt import Excerpt, SentRequest
+from markertrace.plans.capture.logfiles import READ_S, FileTail, LogsCommandFailed
+from markertrace.plans.recording.deadline import Deadline
+from markertrace.plans.recording.events import Replied, RunNote, Sending, TraceGap
+from markertrace.plans.recording.halt import Halt
 from markertrace.plans.recording.journal import Journal
-from markertrace.plans.recording.sender import Exchange, Halt
+from markertrace.plans.recording.sender import Exchange
 from markertrace.plans.spec.site import Site
 
-TRACE_LOG, STARTUP_LOG, SERVER_LOG = "logs/trace.log", "logs/startup.log", "logs/server.log"
+#: The longest wait for the records of a request that failed, and before a server is stopped.
 AFTER_FAILURE_S = 5.0
-#: A worker writes a request's end about a second late, and SIGTERM kills it with that unwritten.
-FLUSH_S = 3.0
-_NOTHING_TO_GO_BY = (
-    "marker-trace/v1 has no ids, and either the reply has no prompt_token_ids or the log was rotated after a kill."
-)
+#: A worker writes a request's end about a second late, and SIGTERM kills it with that unwritten. A wait that was
+#: shorter than this is therefore made up for before the server is stopped.
+MIN_FULL_WAIT_S = 3.0
+_LINES_BETWEEN_PAUSES = 1000
 
 
-class Trail:
-    def __init__(self, site: Site, journal: Journal, quiet: bool = False) -> None:
-        self.site, self._journal, self._quiet = site, journal, quiet
-        self._marks: dict[int, Counter[bytes]] = {}
-        self._known: dict[int, Likeness | None] = {}
-        self._awaited: set[int] = set()
-        self._unreadable: str | None = None
-        self.excerpt = Excerpt([])
+class ExcerptLogs(NamedTuple):
+    """The excerpt as the two files that a bundle has of it."""
 
-    @property
-    def exists(self) -> bool:
-        return bool(self.site.logs or self.site.logs_command)
+    startup: InMemory
+    trace: InMemory
 
-    async def newest_start(self, deadline_s: float = READ_S) -> ServerStart | None:
-        await self._read(deadline_s)
-        with tempfile.NamedTemporaryFile(prefix="markertrace-") as file:
-            file.write(self.excerpt.startup_log() + self.excerpt.trace_log())
-            file.flush()
-            starts = server_starts([file.name])
-        return starts[-1] if starts else None
 
-    async def peek(self) -> ServerStart | None:
-        """As `newest_start`, but keeps nothing: this may still be the log of an earlier server."""
-        return await Trail(self.site, self._journal, quiet=True).newest_start()
+class LogFollower:
+    """Reads the whole log again each time it is asked, and keeps an excerpt of it."""
 
-    def mark(self) -> None:
-        """Call before sending: on marker-trace/v1, a request that had begun by the last read is not ours."""
-        if self._seen.format == ANVIL:
-            number, starts = len(self._journal.all(Sending)) + 1, self.excerpt.v1.starts
-            self._marks[number] = Counter(starts)
-            self._journal.note(Marked(number, len(starts), _digest(starts)))
+    def __init__(self, site: Site, journal: Journal) -> None:
+        self.site = site
+        self._journal = journal
+        self._excerpt = Excerpt([])
+        self._anvil_signatures = AnvilSignatures(journal)
+        #: The numbers of the requests that need no more waiting for.
+        self._waited_for: set[int] = set()
+        self._read_problem: str | None = None
 
-    async def wait(self, exchanges: Sequence[Exchange], seconds: float) -> None:
-        """Until every rank has ended these requests. If one of them failed, for 5 s at most."""
-        if not self.exists:
+    def logs(self) -> ExcerptLogs:
+        return _logs_of(self._excerpt)
+
+    # The server's starts.
+
+    async def newest_start(self, timeout_s: float = READ_S) -> ServerStart | None:
+        if not self.site.has_log:
+            return None
+        await self._update(timeout_s)
+        return _newest_start_in(self._excerpt)
+
+    async def peek_at_newest_start(self) -> ServerStart | None:
+        """As `newest_start`, but it keeps and records nothing. The log may be an earlier server's, or not exist yet."""
+        with contextlib.suppress(Halt):
+            return _newest_start_in(await self._read(READ_S))
+        return None
+
+    def identity_of(self, start: ServerStart | None) -> Hashable:
+        """A value that a restart changes. marker-trace/v1 does not name its starts, but each adds a selftest."""
+        engine = start.engine if start else None
+        return engine, self._excerpt.anvil.selftest_count
+
+    async def still_shows(self, earlier_start: ServerStart, earlier_tails: list[FileTail]) -> bool:
+        """Whether no server has started since the log had these tails."""
+        start = await self.peek_at_newest_start()
+        if start is None or start.engine != earlier_start.engine:
+            return False
+        if start.format != ANVIL:
+            return True
+        # Its selftest receipts are all alike, so only their place in the log tells them apart.
+        growth = await logfiles.growth_since(earlier_tails, self.site)
+        return not growth.has_anvil_selftest
+
+    # Our requests.
+
+    def before_sending(self) -> None:
+        self._anvil_signatures.take_checkpoint(self._excerpt.anvil.start_lines)
+
+    async def wait_for(self, exchanges: Sequence[Exchange], timeout_s: float) -> None:
+        """Wait until every rank has ended these requests. If one of them failed, the wait is short."""
+        if not self.site.has_log:
             return
-        failed = any(exchange.replied.problem for exchange in exchanges)
-        seconds = min(seconds, AFTER_FAILURE_S) if failed else seconds
-        await self._wait_for([exchange.sending.number for exchange in exchanges], seconds, strictly=failed)
+        any_failed = any(exchange.replied.problem for exchange in exchanges)
+        if any_failed:
+            timeout_s = min(timeout_s, AFTER_FAILURE_S)
+        numbers = {exchange.sending.number for exchange in exchanges}
+        await self._wait_for_ends(numbers, timeout_s, hurry=any_failed)
 
     async def catch_up(self) -> None:
-        """Call before a server is stopped: for requests that got no `wait`, or one too short for the workers."""
-        numbers = [each.number for each in self._journal.all(Sending) if each.number not in self._awaited]
-        if numbers and self.exists and self._seen.format:
-            await self._recall_marks()
-            answered = {each.number for each in self._journal.all(Replied) if not each.problem}
-            await self._wait_for(numbers, AFTER_FAILURE_S, strictly=answered.isdisjoint(numbers))
+        """Before a server is stopped, wait for the requests that got no wait, or too short a one."""
+        numbers = {sending.number for sending in self._journal.events_of(Sending)} - self._waited_for
+        if not numbers or not self._is_traced:
+            return
+        if self._anvil_signatures.lost_checkpoints:
+            await self._update(READ_S)
+            self._anvil_signatures.recover_checkpoints(self._excerpt.anvil.start_lines)
+        answered = {replied.number for replied in self._journal.events_of(Replied) if not replied.problem}
+        await self._wait_for_ends(numbers, AFTER_FAILURE_S, hurry=answered.isdisjoint(numbers))
 
     def save(self) -> None:
-        """Before the candidate is stopped: its log may go with it."""
-        for name, content in ((STARTUP_LOG, self.excerpt.startup_log()), (TRACE_LOG, self.excerpt.trace_log())):
-            if content and not (self._journal.folder / name).exists():
-                self._journal.keep(name, content)
-        if self.excerpt.damaged:
-            self._journal.note(Noted(f"{self.excerpt.damaged} damaged lines of the log were left out."))
-        for number, place in self.excerpt.v1.renumbered:
-            self._journal.note(Noted(f"The log's request {number} is numbered {place} here, as others were left out."))
-        if self.exists and self._seen.format:
-            self._explain_gaps()
+        """Put the excerpt into the bundle, and what it lacks into the journal."""
+        for log in self.logs():
+            if log.content and not (self._journal.folder / log.name).exists():
+                self._journal.write_or_defer(log.name, log.content)
+        if count := self._excerpt.damaged_lines:
+            self._journal.record_after(RunNote(f"{count} damaged lines of the log were left out."))
+        for text in self._excerpt.anvil.notes():
+            self._journal.record_after(RunNote(text))
+        if self._is_traced:
+            self._record_gaps()
 
     @property
-    def _seen(self) -> Seen:
-        return next(iter(self._journal.all(Seen)), Seen())
+    def _is_traced(self) -> bool:
+        return self.site.has_log and self._journal.candidate.format is not None
 
-    def _explain_gaps(self) -> None:
-        answered = {sending.number for sending, _ in analyzable(self._journal)}
-        gaps = self._gaps()
-        for number in sorted(gaps.keys() & answered):
-            self._journal.note(Untraced(number, self._unreadable or gaps[number]))
-        if others := len(gaps.keys() - answered):
-            self._journal.note(Noted(self._unreadable or f"Requests without a whole trace in the log: {others}."))
+    def _sent_requests(self) -> dict[int, SentRequest]:
+        replies = {replied.number: replied for replied in self._journal.events_of(Replied)}
+        signatures = self._anvil_signatures.by_number()
+        sent = {}
+        for sending in self._journal.events_of(Sending):
+            replied = replies.get(sending.number)
+            sent[sending.number] = SentRequest(
+                sending.request_id,
+                response_id=replied.response_id if replied else None,
+                choices=max(replied.choices, 1) if replied else 1,
+                anvil_signature=signatures.get(sending.number),
+            )
+        return sent
 
     def _gaps(self) -> dict[int, str]:
-        seen, gaps = self._seen, {}
-        for number, mine in self._ours().items():
-            if why := self.excerpt.why_unfinished(mine, seen.ranks or 1):
-                blind = seen.format == ANVIL and not mine.likeness
-                gaps[number] = _NOTHING_TO_GO_BY if blind else why
+        """For each request whose trace is not whole, by its number: why."""
+        ranks = self._journal.candidate.ranks or 1
+        needs_signatures = self._anvil_signatures.are_needed
+        gaps = {}
+        for number, request in self._sent_requests().items():
+            if gap := self._excerpt.gap(request, ranks):
+                gaps[number] = NO_SIGNATURE if needs_signatures and not request.anvil_signature else gap
         return gaps
 
-    async def _wait_for(self, numbers: list[int], seconds: float, *, strictly: bool) -> None:
-        """Unless `strictly`, a slow read may finish, and the last one begins once the time is up."""
-        deadline = time.monotonic() + seconds
-        for attempt in itertools.count():
-            left = deadline - time.monotonic()
+    def _record_gaps(self) -> None:
+        analyzable = {request.number for request in self._journal.analyzable()}
+        gaps = self._gaps()
+        for number in sorted(gaps.keys() & analyzable):
+            self._journal.record_after(TraceGap(number, self._read_problem or gaps[number]))
+        if others := len(gaps.keys() - analyzable):
+            text = self._read_problem or f"Requests without a whole trace in the log: {others}."
+            self._journal.record_after(RunNote(text))
+
+    async def _wait_for_ends(self, numbers: set[int], timeout_s: float, *, hurry: bool) -> None:
+        """Read the log again and again, until these requests have ended in it or the time is up.
+
+        In a hurry, the time limit cuts a read short too. Otherwise every read may finish, and one more begins once the
+        time is up, so that a slow logs command loses nothing.
+        """
+        deadline = Deadline(timeout_s)
+        pause_s = 0.05
+        for earlier_reads in itertools.count():
+            is_last_read = deadline.has_passed
             try:
-                await self._read(left if strictly else READ_S)
+                await self._update(deadline.seconds_left() if hurry else READ_S)
             except (Halt, OSError) as error:
-                if not (attempt and strictly):  # cut short by the deadline, it says nothing of the log
-                    self._unreadable = f"The log could not be read after the request: {error}"
-            unfinished = self._gaps().keys() & numbers
-            pause = min(0.05 * 2**attempt, 1.0)
-            if not unfinished or left <= 0 or (strictly and time.monotonic() + pause >= deadline):
+                may_be_our_hurry = hurry and earlier_reads > 0
+                if not may_be_our_hurry:
+                    self._read_problem = f"The log could not be read after the request: {error}"
+            unfinished = numbers & self._gaps().keys()
+            if not unfinished or is_last_read or (hurry and deadline.seconds_left() <= pause_s):
                 break
-            await asyncio.sleep(min(pause, max(deadline - time.monotonic(), 0)))
-        self._awaited.update(number for number in numbers if seconds >= FLUSH_S or number not in unfinished)
+            await asyncio.sleep(deadline.seconds_left(at_most=pause_s))
+            pause_s = min(pause_s * 2, 1.0)
+        self._waited_for |= numbers if timeout_s >= MIN_FULL_WAIT_S else numbers - unfinished
 
-    async def _recall_marks(self) -> None:
-        """After a kill. A log that no longer begins as it did cannot show which requests are new."""
-        if lost := [mark for mark in self._journal.all(Marked) if mark.number not in self._marks]:
-            await self._read(READ_S)
-            for mark in lost:
-                if _digest(starts := self.excerpt.v1.starts[: mark.starts]) == mark.sha256:
-                    self._marks[mark.number] = Counter(starts)
-
-    def _likeness(self, sending: Sending, replied: Replied, place: int) -> Likeness | None:
-        if sending.number in self._marks and sending.number not in self._known:
-            request, response = self._saved(sending.file), self._saved(str(replied.file))
-            match response:
-                case {"prompt_token_ids": list(prompt), "choices": [dict(choice), *_]}:
-                    limits = request.get("thinking_token_budget"), request.get("max_tokens")
-                    tokens = choice["token_ids"] if isinstance(choice.get("token_ids"), list) else []
-                    known = Likeness(self._marks[sending.number], len(prompt), *limits, tokens, place)
-                    self._known[sending.number] = known
-        return self._known.get(sending.number)
-
-    def _saved(self, name: str) -> dict[str, Any]:
+    async def _update(self, timeout_s: float) -> None:
         try:
-            return Reply(None, self._journal.unsaved.get(name) or read_index(self._journal.folder, name), 0).json()
-        except MarkertraceError:  # the disk was full, and then the run was killed
-            return {}
-
-    def _ours(self) -> dict[int, Ours]:
-        ours = {sending.number: Ours(sending.request_id) for sending in self._journal.all(Sending)}
-        for replied in self._journal.all(Replied):
-            ours[replied.number] = Ours(ours[replied.number].request_id, replied.response_id, max(replied.choices, 1))
-        for place, (sending, replied) in enumerate(analyzable(self._journal), start=1):
-            ours[sending.number] = ours[sending.number]._replace(likeness=self._likeness(sending, replied, place))
-        return ours
-
-    async def _read(self, seconds: float) -> None:
-        deadline, excerpt = time.monotonic() + seconds, Excerpt(list(self._ours().values()))
-        try:
-            async with log_paths(self.site, seconds) as paths:
-                await _feed(excerpt, paths, deadline)
-        except CommandFailed as error:
-            if not self._quiet:
-                self._journal.note(error.ran)
+            excerpt = await self._read(timeout_s)
+        except LogsCommandFailed as error:
+            self._journal.record_after(error.result)
             raise
-        except MarkertraceError as error:
-            raise Halt("logs_unreadable", str(error)) from None
-        excerpt.inherit(self.excerpt)
-        self.excerpt, self._unreadable = excerpt, None
+        excerpt.inherit(self._excerpt)
+        self._excerpt = excerpt
+        self._read_problem = None
+
+    async def _read(self, timeout_s: float) -> Excerpt:
+        deadline = Deadline(timeout_s)
+        excerpt = Excerpt(list(self._sent_requests().values()))
+        async with logfiles.log_paths(self.site, timeout_s) as paths:
+            try:
+                await _feed(excerpt, paths, deadline)
+            except MarkertraceError as error:
+                raise Halt("logs_unreadable", str(error)) from None
+        return excerpt
 
 
-async def _feed(excerpt: Excerpt, paths: Sequence[str], deadline: float) -> None:
-    for count, line in enumerate(itertools.chain.from_iterable(map(trace_lines, paths)), start=1):
+async def _feed(excerpt: Excerpt, paths: Sequence[str], deadline: Deadline) -> None:
+    for count, line in enumerate(trace_lines(paths), start=1):
         excerpt.feed(line)
-        if count % 1000 == 0:
+        if count % _LINES_BETWEEN_PAUSES == 0:
             await asyncio.sleep(0)  # lets Ctrl-C in
-            if time.monotonic() > deadline:
+            if deadline.has_passed:
                 raise MarkertraceError("The log is too long to read in time. Give only its recent part.")
 
 
-def _digest(lines: Sequence[bytes]) -> str:
-    return hashlib.sha256(b"\n".join(lines)).hexdigest()
+def _logs_of(excerpt: Excerpt) -> ExcerptLogs:
+    return ExcerptLogs(InMemory(STARTUP_LOG, excerpt.startup_log()), InMemory(TRACE_LOG, excerpt.trace_log()))
 
 
-def analyzable(journal: Journal) -> list[tuple[Sending, Replied]]:
-    """The requests that asked for token ids and got a whole reply, in the order sent."""
-    replies = {each.number: each for each in journal.all(Replied) if each.file and not each.problem}
-    return [(each, replies[each.number]) for each in journal.all(Sending) if each.traced and each.number in replies]
+def _newest_start_in(excerpt: Excerpt) -> ServerStart | None:
+    starts = server_starts(InMemory(TRACE_LOG, excerpt.startup_log() + excerpt.trace_log()))
+    return starts[-1] if starts else None

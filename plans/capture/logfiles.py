@@ -9,93 +9,113 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from markertrace.analyzers.inputs import sources
+from markertrace.analyzers.logs import file_sizes
 from markertrace.errors import MarkertraceError
 from markertrace.format import records
 from markertrace.format.anvil import ANVIL_SENTINEL
-from markertrace.plans.recording.commands import run_command
-from markertrace.plans.recording.events import Ran
-from markertrace.plans.recording.sender import Halt
+from markertrace.plans.capture.anvil_excerpt import SELFTEST_KIND
+from markertrace.plans.recording.commands import run_query
+from markertrace.plans.recording.events import CommandResult
+from markertrace.plans.recording.halt import Halt
 from markertrace.plans.spec.site import Site
 
+#: The time allowed for one read of the log.
 READ_S = 120.0
-_LAST_BYTES, _TAIL_BYTES = 4 << 10, 256 << 10
+#: Of what a server printed, so much is kept to show why it failed.
+MAX_PRINTED_BYTES = 256 << 10
+#: Enough of a file's end to find that place again.
+_BOOKMARK_BYTES = 4 << 10
 #: Far more than a server prints while it starts.
-_SEARCHED_BYTES = 32 << 20
+_MAX_SEARCHED_BYTES = 32 << 20
 
 
-class CommandFailed(Halt):
-    def __init__(self, ran: Ran) -> None:
-        super().__init__("logs_unreadable", f"The logs command {ran.problem}. It must print the log and end.")
+class LogsCommandFailed(Halt):
+    def __init__(self, result: CommandResult) -> None:
+        super().__init__("logs_unreadable", f"The logs command {result.problem}. It must print the log and end.")
         # A command that fails halfway has printed other people's records. Only a complaint on its own is kept.
-        alone = "\n" not in ran.command_output and "MARKER" not in ran.command_output
-        self.ran = Ran(ran.what, ran.problem, ran.command_output if alone else "")
+        output = result.command_output
+        is_only_a_complaint = "\n" not in output and "MARKER" not in output
+        self.result = CommandResult(result.what, result.problem, output if is_only_a_complaint else "")
 
 
-@contextlib.asynccontextmanager
-async def log_paths(site: Site, seconds: float) -> AsyncIterator[list[str]]:
-    """The site's files and folders, and a file with what its logs command has just printed."""
-    if not site.logs_command:
-        yield site.logs
-        return
-    with tempfile.NamedTemporaryFile(prefix="markertrace-") as printed:
-        ran = await run_command("logs", site.logs_command, seconds, Path(site.folder), output=printed)
-        if ran.problem:
-            raise CommandFailed(ran)
-        yield [*site.logs, printed.name]
-
-
-class Ending(NamedTuple):
+class FileTail(NamedTuple):
     """The end of one file of a log. If these bytes are no longer in it, the log has been replaced."""
 
     path: str
     size: int
-    last: bytes
+    content: bytes
     modified_ns: int
 
 
-class Added(NamedTuple):
-    has_v1_receipt: bool
+class LogGrowth(NamedTuple):
+    has_anvil_selftest: bool
     #: The end of what the server itself printed, without trace lines.
-    tail: bytes
+    printed: bytes
 
 
-async def endings(site: Site) -> list[Ending]:
-    with contextlib.suppress(CommandFailed):  # before the candidate starts, there may be no log
+@contextlib.asynccontextmanager
+async def log_paths(site: Site, timeout_s: float) -> AsyncIterator[list[str]]:
+    """The site's files and folders, and a file with what its logs command has just printed, which may be huge."""
+    if not site.logs_command:
+        yield site.logs
+        return
+    with tempfile.NamedTemporaryFile(prefix="markertrace-") as printed:
+        result = await run_query("logs", site.logs_command, timeout_s, Path(site.folder), output=printed)
+        if result.problem:
+            raise LogsCommandFailed(result)
+        yield [*site.logs, printed.name]
+
+
+async def tails(site: Site) -> list[FileTail]:
+    """Where the log ends now, for `growth_since`."""
+    with contextlib.suppress(LogsCommandFailed):  # before the candidate starts, there may be no log
         async with log_paths(site, READ_S) as paths:
-            return list(_endings(paths, _LAST_BYTES))
+            return list(_read_tails(paths, _BOOKMARK_BYTES))
     return []
 
 
-async def added_since(earlier: list[Ending], site: Site, seconds: float = READ_S) -> Added:
-    has_receipt, lines = False, list[bytes]()
-    async with log_paths(site, seconds) as paths:
-        for now in _endings(paths, _SEARCHED_BYTES):
-            added = now.last[max((_old_bytes(then, now) for then in earlier), default=0) :]
-            has_receipt |= b"gpu_selftest" in added
-            cut = len(added) > _TAIL_BYTES  # then its first line is half of one, which may be a trace line
-            lines += added[-_TAIL_BYTES:].splitlines(keepends=True)[cut:]
-    plain = (line for line in lines if records.SENTINEL not in line and ANVIL_SENTINEL not in line)
-    return Added(has_receipt, b"".join(plain)[-_TAIL_BYTES:])
+async def growth_since(earlier_tails: list[FileTail], site: Site, timeout_s: float = READ_S) -> LogGrowth:
+    has_anvil_selftest = False
+    printed = b""
+    async with log_paths(site, timeout_s) as paths:
+        for tail in _read_tails(paths, _MAX_SEARCHED_BYTES):
+            old_bytes = max((_count_old_bytes(earlier, tail) for earlier in earlier_tails), default=0)
+            added = tail.content[old_bytes:]
+            has_anvil_selftest |= SELFTEST_KIND.encode() in added
+            printed = (printed + _last_plain_lines(added))[-MAX_PRINTED_BYTES:]
+    return LogGrowth(has_anvil_selftest, printed)
 
 
-def _old_bytes(then: Ending, now: Ending) -> int:
+def _last_plain_lines(text: bytes) -> bytes:
+    lines = text[-MAX_PRINTED_BYTES:].splitlines(keepends=True)
+    if len(text) > MAX_PRINTED_BYTES:
+        del lines[0]  # it is half of a line, which may be a trace line
+    return b"".join(line for line in lines if records.SENTINEL not in line and ANVIL_SENTINEL not in line)
+
+
+def _count_old_bytes(then: FileTail, now: FileTail) -> int:
+    """How much of `now.content` had been written by the time of `then`."""
     if (then.path, then.size) == (now.path, now.size) and then.modified_ns != now.modified_ns:
         return 0  # written again from its start, perhaps with the very same lines
-    end = then.size - (now.size - len(now.last))
-    if 0 < end <= len(now.last) and now.last.endswith(then.last, 0, end):
-        return end
-    found = now.last.rfind(then.last)  # `docker logs --tail` moves it
-    return found + len(then.last) if found >= 0 else 0
+    bytes_before_content = now.size - len(now.content)
+    old_end = then.size - bytes_before_content
+    if 0 < old_end <= len(now.content) and now.content.endswith(then.content, 0, old_end):
+        return old_end
+    moved_to = now.content.rfind(then.content)  # `docker logs --tail` drops the log's beginning
+    return moved_to + len(then.content) if moved_to >= 0 else 0
 
 
-def _endings(paths: list[str], most: int) -> Iterator[Ending]:
+def _read_tails(paths: list[str], max_bytes: int) -> Iterator[FileTail]:
     """Of the files that can be read and are not empty."""
     for path in paths:
         with contextlib.suppress(MarkertraceError, OSError):
-            for source in sources.expand([path]):
-                if source.size:
-                    with open(source.path, "rb") as file:
-                        start = file.seek(max(source.size - most, 0))
-                        last, modified_ns = file.read(source.size - start), os.fstat(file.fileno()).st_mtime_ns
-                    yield Ending(source.path, start + len(last), last, modified_ns)
+            for file, size in file_sizes(path).items():
+                if size:
+                    yield _read_tail(file, size, max_bytes)
+
+
+def _read_tail(path: str, size: int, max_bytes: int) -> FileTail:
+    with open(path, "rb") as file:
+        start = file.seek(max(size - max_bytes, 0))
+        content = file.read(size - start)
+        return FileTail(path, start + len(content), content, os.fstat(file.fileno()).st_mtime_ns)

@@ -4,295 +4,262 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import hashlib
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from markertrace import files
+from markertrace.bundles import layout
 from markertrace.bundles.manifest import require_folder
 from markertrace.bundles.verify import verify
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans.api.client import Client
 from markertrace.plans.api.keys import Redactor
-from markertrace.plans.promotion import record as promotion_record
-from markertrace.plans.promotion.evidence import Evidence, caveats, evidence_in, objections
-from markertrace.plans.promotion.record import Record
-from markertrace.plans.promotion.router import Router, Sighting, verdict
-from markertrace.plans.promotion.switch import DIGEST, SwitchFile
-from markertrace.plans.recording.commands import run_command
+from markertrace.plans.promotion.evidence import Evidence, evidence_in
+from markertrace.plans.promotion.identity import CandidateIdentity
+from markertrace.plans.promotion.policy import caveats, objections
+from markertrace.plans.promotion.record import PromotionRecord, add_record, latest_record
+from markertrace.plans.promotion.router import Router, RouterSnapshot
+from markertrace.plans.promotion.switch import Switch, SwitchFile
+from markertrace.plans.recording.commands import run_action
 from markertrace.plans.recording.events import Check
 from markertrace.plans.recording.interruption import Interruption
 from markertrace.plans.recording.progress import Progress
+from markertrace.plans.spec.argv import each_argv
 
 #: `nginx -s reload` and its like return before the last request has gone to the old server.
 SETTLE_S = 2.0
-_COMMAND_ALONE = "The two servers' replies look alike, so this rests on the identity command alone."
 
 
-def cleared(folder: Path, file: SwitchFile) -> Evidence:
+def require_qualified(folder: Path, file: SwitchFile) -> Evidence:
     """Raises Refused, with every reason, unless the bundle clears what the file would promote."""
-    bundle, switch = verify(folder), file.switch
+    bundle = verify(folder)
     evidence = evidence_in(bundle)
-    if found := objections(evidence, switch):
-        raise Refused(f"{folder} does not clear this promotion:" + "".join(f"\n  {o.code}: {o.message}" for o in found))
-    file.require_programs(switch=switch.forward, rollback=switch.back, identity=[switch.identity])
-    if (last := promotion_record.latest(bundle)) and last.state != "rolled_back":
+    if found := objections(evidence, file.switch):
+        reasons = "\n".join(f"  {objection.code}: {objection.message}" for objection in found)
+        raise Refused(f"{folder} does not clear this promotion:\n{reasons}")
+    file.require_programs()
+    last = latest_record(bundle)
+    if last and last.state != "rolled_back":
         state = "is promoted already" if last.state == "promoted" else "has a switch that was left half done"
         raise Refused(f"{folder} {state}, since {last.at}. To go back: markertrace rollback {folder}")
     return evidence
 
 
-def steps(file: SwitchFile, evidence: Evidence) -> Iterator[str]:
+def describe_steps(file: SwitchFile, evidence: Evidence) -> Iterator[str]:
+    """What `promote` would do, for whoever is to confirm it."""
     switch = file.switch
     yield f"Every gate passed on {switch.digest} at revision {switch.revision}."
     yield from caveats(evidence)
     yield f"1. Check the key at {switch.router}, and record what serves now: {shlex.join(switch.identity)}"
-    yield f"2. Switch, in {file.path.parent}:"
-    yield from (f"     {shlex.join(argv)}" for argv in switch.forward)
+    yield f"2. Switch, in {file.folder}:"
+    yield from (f"     {shlex.join(argv)}" for argv in each_argv(switch.switch))
     yield f"3. Through the router, check readiness (within {switch.ready_s:g} s), identity and a tool call."
     yield "4. If any of that fails, roll back:"
-    yield from (f"     {shlex.join(argv)}" for argv in switch.back)
+    yield from (f"     {shlex.join(argv)}" for argv in each_argv(switch.rollback))
 
 
-def promote(folder: Path, file: SwitchFile, key: str | None) -> Record:
-    with _alone(file), Interruption() as interruption:
-        evidence = cleared(folder, file)
-        change = _Change(folder, file, key, evidence)
-        change.record.notes += caveats(evidence)
-        asyncio.run(change.promote(evidence, interruption))
-        return change.keep()
+def promote(folder: Path, file: SwitchFile, key: str | None) -> PromotionRecord:
+    with _only_user_of(file), Interruption() as interruption:
+        evidence = require_qualified(folder, file)
+        promotion = Promotion(folder, file, key, evidence)
+        promotion.record.notes += caveats(evidence)
+        asyncio.run(promotion.carry_out(interruption))
+        return promotion.save()
 
 
-def roll_back(folder: Path, file: SwitchFile, key: str | None) -> Record:
+def roll_back(folder: Path, file: SwitchFile, key: str | None) -> PromotionRecord:
     """The way back must stay open in an emergency, so a damaged bundle or a wrong key does not bar it."""
     require_folder(folder)
-    if not file.switch.back:
+    if not file.switch.rollback:
         raise Refused(f"{file.path} declares no rollback. Add the commands that undo the switch.")
-    with _alone(file), Interruption():
-        change = _Change(folder, file, key)
-        try:
-            bundle = verify(folder)
-            last, change.evidence = promotion_record.latest(bundle), evidence_in(bundle)
-        except Refused:
-            if not (folder / promotion_record.FIRST).is_file():
-                raise
-            change.record.notes.append("The bundle does not verify, so what served before is unknown.")
-        else:
-            _require_promoted(folder, last, change.record)
-            if last:
-                change.record.before, change.record.switched = last.before, last.switched
-                # An earlier version stored short keys, and the identity is compared with a redacted one.
-                for seen in filter(None, (last.before, last.switched)):
-                    seen.identity = seen.identity.redacted(change.redactor)
-                if last.state == "promoted":
-                    asyncio.run(change.require_no_successor())
-        asyncio.run(change.roll_back())
-        return change.keep()
+    with _only_user_of(file), Interruption():
+        last, evidence = _what_to_undo(folder, file.switch)
+        promotion = Promotion(folder, file, key, evidence)
+        asyncio.run(promotion.undo(last))
+        return promotion.save()
 
 
-def _require_promoted(folder: Path, last: Record | None, wanted: Record) -> None:
+def _what_to_undo(folder: Path, switch: Switch) -> tuple[PromotionRecord | None, Evidence | None]:
+    """The last record and the evidence. Both are None for a bundle that was promoted, and no longer verifies."""
+    try:
+        bundle = verify(folder)
+        last = latest_record(bundle)
+        evidence = evidence_in(bundle)
+    except Refused:
+        if (folder / layout.FIRST_PROMOTION).is_file():
+            return None, None
+        raise
     if last is None or last.state == "rolled_back":
         state = f"was rolled back at {last.at}" if last else "was never promoted"
         raise Refused(f"{folder} {state}, so there is nothing to undo. No command was run.")
-    if last.image != wanted.image or last.revision != wanted.revision:
+    if last.image != switch.digest or last.revision != switch.revision:
         raise Refused(
             f"{folder} promoted {last.image} at revision {last.revision}, and this switch file is for another. "
             "Give the one that was used, with --switch."
         )
+    return last, evidence
 
 
 @contextlib.contextmanager
-def _alone(file: SwitchFile) -> Iterator[None]:
-    with file.path.open("rb") as held:
-        try:
-            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refused(f"Another promotion or rollback is using {file.path}. Wait for it to end.") from None
-        yield
+def _only_user_of(file: SwitchFile) -> Iterator[None]:
+    try:
+        with files.locked(file.path, wait=False):
+            yield
+    except files.Busy:
+        raise Refused(f"Another promotion or rollback is using {file.path}. Wait for it to end.") from None
 
 
-def _differ(one: str, other: str) -> bool:
-    return bool(one and other and one != other)
+class Promotion:
+    """One promotion or one rollback in progress. What happens is written into `record`."""
 
+    def __init__(self, folder: Path, file: SwitchFile, key: str | None, evidence: Evidence | None) -> None:
+        self._folder = folder
+        self._file = file
+        self._switch = file.switch
+        self._plan = evidence.plan if evidence else None
+        self._candidate = CandidateIdentity(file.switch, evidence)
+        self._redactor = Redactor(key)
+        self._router = Router(file, Client(file.switch.router, key), self._redactor)
+        self._progress = Progress()
+        self.record = PromotionRecord(
+            state="switching",
+            image=file.switch.digest,
+            revision=file.switch.revision,
+            switch_sha256=hashlib.sha256(file.content).hexdigest(),
+        )
 
-def _tells_apart(one: Sighting, other: Sighting) -> bool:
-    """By what the router itself returned, with no help from the identity command."""
-    listed = bool(one.models and other.models and one.models != other.models)
-    return (
-        listed
-        or _differ(one.system_fingerprint, other.system_fingerprint)
-        or _differ(one.answered_by, other.answered_by)
-    )
-
-
-@dataclass
-class _Change:
-    folder: Path
-    file: SwitchFile
-    key: str | None
-    evidence: Evidence | None = None
-    progress: Progress = field(default_factory=Progress)
-
-    def __post_init__(self) -> None:
-        switch, digest = self.file.switch, hashlib.sha256(self.file.content).hexdigest()
-        self.record = Record(state="switching", image=switch.digest, revision=switch.revision, switch_sha256=digest)
-        self.redactor = Redactor(self.key)
-        self.router = Router(self.file, Client(switch.router, self.key), self.redactor)
-
-    @property
-    def model(self) -> str | None:
-        return self.file.switch.model or (self.evidence.candidate.model if self.evidence else None)
-
-    async def _sight(self) -> Sighting:
-        return await self.router.sight(self.evidence.plan if self.evidence else None, self.model)
-
-    async def promote(self, evidence: Evidence, interruption: Interruption) -> None:
+    async def carry_out(self, interruption: Interruption) -> None:
+        """Switch and check. If anything fails once the switch has begun, roll back."""
         record = self.record
-        async with self.router.client:
+        async with self._router.client:
             try:
-                await interruption.allow(self._record_the_incumbent(evidence))
+                record.before = await interruption.allow(self._snapshot_before_switch())
             except asyncio.CancelledError:
-                raise Refused(f"{interruption.name} came before the switch. Nothing was touched.") from None
-            promotion_record.add(self.folder, record, self.redactor)
+                raise Refused(f"{interruption.signal_name} came before the switch. Nothing was touched.") from None
+            add_record(self._folder, record, self._redactor)
             try:
-                await interruption.allow(self._switch(evidence))
+                record.cause = await interruption.allow(self._switch_and_check(record.before))
             except asyncio.CancelledError:
-                record.cause = f"{interruption.name} came during the switch."
+                record.cause = f"{interruption.signal_name} came during the switch."
             except Exception as error:  # whatever it was, clients must not be left on an unchecked server
                 record.cause = f"{error!a}. This is a fault in markertrace; please report it."
             if record.cause:
-                await self._go_back()
+                await self._roll_back_and_check()
             else:
                 record.state = "promoted"
 
-    async def require_no_successor(self) -> None:
-        """These commands lead to what served before this image, and not to what served before a later one."""
-        now, before = await self.router.identity(), self.record.before
-        digests = set() if now.problem else set(DIGEST.findall(now.command_output))
-        known = {self.file.switch.digest, *DIGEST.findall(before.identity.command_output if before else "")}
-        if digests and digests.isdisjoint(known):
-            raise Refused(
-                f"{min(digests)} serves now, and {self.folder} did not promote it. No command was run. "
-                "Roll back the later promotion first."
-            )
-
-    async def roll_back(self) -> None:
+    async def undo(self, last: PromotionRecord | None) -> None:
         self.record.cause = "It was asked for."
-        async with self.router.client:
-            await self._go_back()
+        if last is None:
+            self.record.notes.append("The bundle does not verify, so what served before is unknown.")
+        else:
+            # An earlier version stored short keys, and its identity must compare equal to one without the key.
+            last = last.redacted(self._redactor)
+            self.record.before = last.before
+            self.record.switched = last.switched
+        async with self._router.client:
+            if last and last.state == "promoted":
+                await self._require_no_successor()
+            await self._roll_back_and_check()
 
-    def keep(self) -> Record:
+    def save(self) -> PromotionRecord:
+        """Add the record to the bundle. The traffic has moved by now, so a failure here is only noted."""
         try:
-            promotion_record.add(self.folder, self.record, self.redactor)
+            add_record(self._folder, self.record, self._redactor)
         except (OSError, MarkertraceError) as error:
             self.record.notes.append(f"This could not be recorded in the bundle: {error}")
-        return self.record
+        return self.record.redacted(self._redactor)
 
-    async def _record_the_incumbent(self, evidence: Evidence) -> None:
-        self.progress.say("Recording what serves now")
-        if problem := await self.router.shut_out():
+    async def _snapshot_before_switch(self) -> RouterSnapshot:
+        """Raises Refused if the checks after the switch could not show whether it worked."""
+        self._progress.say("Recording what serves now")
+        if problem := await self._router.access_problem():
             raise Refused(f"{problem} Nothing was touched.")
-        self.record.before = before = await self._sight()
+        before = await self._snapshot()
         if before.identity.problem:
             raise Refused(f"The identity command {before.identity.problem}. Nothing was touched; make it work first.")
-        switch = self.file.switch
-        # The same image with other flags is a real change, which the fingerprint can confirm.
-        other_flags = _differ(before.system_fingerprint, evidence.fingerprint)
-        if before.shows(switch.digest) and before.shows(switch.revision) and not other_flags:
+        if self._candidate.seems_to_serve_already(before):
             raise Refused(
                 "The identity command prints the candidate before the switch, so nothing could show that the "
                 "switch worked. Either it serves already, or the command does not follow the router. "
                 "Nothing was touched."
             )
+        return before
 
-    async def _switch(self, evidence: Evidence) -> None:
-        record, switch = self.record, self.file.switch
-        for number, argv in enumerate(switch.forward, start=1):
+    async def _switch_and_check(self, before: RouterSnapshot) -> str | None:
+        """Returns the cause for a rollback, or None if the candidate serves well."""
+        commands = each_argv(self._switch.switch)
+        for number, argv in enumerate(commands, start=1):
             if not await self._run(f"switch command {number}", argv):
-                record.cause = f"Switch command {number} of {len(switch.forward)} failed."
-                return
-        self.progress.say("Checking through the router")
-        await asyncio.sleep(min(SETTLE_S, switch.ready_s))
-        record.checks.append(await self.router.ready())
-        if record.checks[-1].status == "passed":
-            record.switched = now = await self._sight()
-            record.checks += [self._is_the_candidate(now, evidence), verdict("tool call", now.tool_call_problem)]
-        if failed := [check.name for check in record.checks if check.status == "failed"]:
-            record.cause = f"Failed through the router: {', '.join(failed)}."
+                return f"Switch command {number} of {len(commands)} failed."
+        self._progress.say("Checking through the router")
+        checks = self.record.checks
+        readiness = await self._check_readiness()
+        checks.append(readiness)
+        if not readiness.failed:
+            now = self.record.switched = await self._snapshot()
+            checks.append(self._candidate.check_after_switch(before, now))
+            checks.append(_check("tool call", now.tool_call_problem))
+        failed = [check.name for check in checks if check.failed]
+        return f"Failed through the router: {', '.join(failed)}." if failed else None
 
-    def _is_the_candidate(self, now: Sighting, evidence: Evidence) -> Check:
-        switch, model, qualified = self.file.switch, self.model, evidence.fingerprint
-        if now.identity.problem:
-            return verdict("identity", f"The identity command {now.identity.problem}.")
-        if absent := [text for text in (switch.digest, switch.revision) if not now.shows(text)]:
-            return verdict("identity", f"The identity command does not print {' or '.join(absent)}.")
-        if model not in now.models:
-            return verdict("identity", f"The router lists {', '.join(now.models) or 'no model'}, not {model}.")
-        if now.answered_by not in ("", model, evidence.candidate.model):
-            return verdict("identity", f"A request for {model} was answered by {now.answered_by}.")
-        if _differ(now.system_fingerprint, qualified):
-            found = f"Replies have the system_fingerprint {now.system_fingerprint}, and {qualified} was qualified"
-            # It also covers flags that may rightly differ, so only the incumbent's own is taken as proof.
-            if self.record.before and now.system_fingerprint == self.record.before.system_fingerprint:
-                return verdict("identity", f"{found}: the router still sends to the old server.")
-            return Check("identity", "passed", f"{found}: check that the server's flags are the same.")
-        if self.record.before and not _tells_apart(self.record.before, now):
-            return Check("identity", "passed", _COMMAND_ALONE)
-        return verdict("identity", None)
-
-    async def _go_back(self) -> None:
-        record, switch = self.record, self.file.switch
-        self.progress.say("Rolling back. Ctrl-C does not interrupt this")
-        # All of them, even after one fails: a switch that stopped halfway leaves some with nothing to undo.
-        ran = [await self._run(f"rollback command {number}", argv) for number, argv in enumerate(switch.back, start=1)]
-        await asyncio.sleep(min(SETTLE_S, switch.ready_s))
-        record.rollback_checks.append(await self.router.ready())
-        if record.rollback_checks[-1].status == "passed":
-            record.restored = await self._sight()
-            record.rollback_checks += self._is_as_before(record.restored)
-            # An identity command may read a file that the failed command was to load.
-            if not all(ran) and not self._is_not_the_candidate(record.restored):
-                problem = "A rollback command failed, and the replies do not show that the candidate is gone."
-                record.rollback_checks.append(verdict("commands", problem))
-        failed = any(check.status == "failed" for check in record.rollback_checks)
-        record.state = "rollback_failed" if failed else "rolled_back"
-
-    def _is_not_the_candidate(self, now: Sighting) -> bool:
-        switched, evidence = self.record.switched, self.evidence
-        if switched and switched.answered_by:
-            return _tells_apart(now, switched)
-        return evidence is not None and (
-            _differ(now.system_fingerprint, evidence.fingerprint) or bool(now.models and self.model not in now.models)
-        )
-
-    def _is_as_before(self, now: Sighting) -> Iterator[Check]:
-        before, switched, switch = self.record.before, self.record.switched, self.file.switch
-        if before is None:
-            still = now.identity.problem or (now.shows(switch.digest) and now.shows(switch.revision))
-            yield verdict(
-                "identity", "The identity command does not show that the candidate is gone." if still else None
+    async def _require_no_successor(self) -> None:
+        """The rollback commands lead to what served before this image, and not to what served before a later one."""
+        if digest := self._candidate.successor(self.record.before, await self._router.identity()):
+            raise Refused(
+                f"{digest} serves now, and {self._folder} did not promote it. No command was run. "
+                "Roll back the later promotion first."
             )
-        elif now.identity.problem or now.identity.command_output != before.identity.command_output:
-            yield verdict("identity", "The identity command does not print what it did before the switch.")
-        elif before.models and now.models != before.models:
-            yield verdict("identity", f"The router lists {now.models}, and before the switch {before.models}.")
-        elif switched and before.system_fingerprint != now.system_fingerprint == switched.system_fingerprint != "":
-            yield verdict("identity", "By its replies' system_fingerprint, the router still sends to the candidate.")
-        elif not self._is_not_the_candidate(now):
-            yield Check("identity", "passed", _COMMAND_ALONE)
-        else:
-            yield verdict("identity", None)
-        if now.tool_call_problem and (before is None or before.tool_call_problem):
+
+    async def _roll_back_and_check(self) -> None:
+        record = self.record
+        self._progress.say("Rolling back. Ctrl-C does not interrupt this")
+        # All of them, even after one fails: a switch that stopped halfway leaves some with nothing to undo.
+        all_succeeded = True
+        for number, argv in enumerate(each_argv(self._switch.rollback), start=1):
+            if not await self._run(f"rollback command {number}", argv):
+                all_succeeded = False
+        readiness = await self._check_readiness()
+        record.rollback_checks.append(readiness)
+        if not readiness.failed:
+            record.restored = await self._snapshot()
+            record.rollback_checks += self._check_restored(record.restored, all_succeeded)
+        any_failed = any(check.failed for check in record.rollback_checks)
+        record.state = "rollback_failed" if any_failed else "rolled_back"
+
+    def _check_restored(self, now: RouterSnapshot, commands_succeeded: bool) -> Iterator[Check]:
+        before = self.record.before
+        switched = self.record.switched
+        yield self._candidate.check_after_rollback(before, switched, now)
+
+        passed_before = before is not None and not before.tool_call_problem
+        if now.tool_call_problem and not passed_before:
             # The old server's own fault is often the reason for the promotion.
             yield Check("tool call", "waived", f"It is not known to have passed before: {now.tool_call_problem}")
         else:
-            yield verdict("tool call", now.tool_call_problem)
+            yield _check("tool call", now.tool_call_problem)
+
+        # An identity command may read a file that the failed command was to load.
+        if not commands_succeeded and not self._candidate.replies_show_it_gone(switched, now):
+            problem = "A rollback command failed, and the replies do not show that the candidate is gone."
+            yield _check("commands", problem)
+
+    async def _check_readiness(self) -> Check:
+        await asyncio.sleep(min(SETTLE_S, self._switch.ready_s))
+        return _check("readiness", await self._router.wait_until_ready())
+
+    async def _snapshot(self) -> RouterSnapshot:
+        return await self._router.snapshot(self._plan, self._candidate.model)
 
     async def _run(self, what: str, argv: list[str]) -> bool:
-        self.progress.say(f"Running {what}")
-        seconds, folder = self.file.switch.command_s, self.file.path.parent
-        ran = await run_command(what, argv, seconds, folder, started=lambda _: None)
-        self.record.commands.append(ran.redacted(self.redactor))
-        return ran.problem is None
+        """Returns whether the command succeeded."""
+        self._progress.say(f"Running {what}")
+        result = await run_action(what, argv, self._switch.command_s, self._file.folder)
+        self.record.commands.append(result)
+        return result.problem is None
+
+
+def _check(name: str, problem: str | None) -> Check:
+    return Check(name, "failed", problem) if problem else Check(name, "passed", "")

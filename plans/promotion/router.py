@@ -1,7 +1,8 @@
-"""What clients get through the router, before and after a switch."""
+"""Finds out what clients get through the router."""
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from dataclasses import dataclass, field
@@ -9,24 +10,25 @@ from dataclasses import dataclass, field
 import msgspec
 
 from markertrace.plans.api import endpoint
-from markertrace.plans.api.client import Client, Reply
-from markertrace.plans.api.keys import KEY_VARIABLES, Redactor
-from markertrace.plans.promotion.switch import SwitchFile
+from markertrace.plans.api.client import Client, JsonObject, Reply, is_key_refusal
+from markertrace.plans.api.keys import KEY_ADVICE, Redactor
+from markertrace.plans.promotion.switch import Switch, SwitchFile
 from markertrace.plans.qualification import preflight, prompts
-from markertrace.plans.qualification.examiner import Body, Examiner
-from markertrace.plans.qualification.results import Gate
-from markertrace.plans.qualification.thinking import Thinking
-from markertrace.plans.recording.commands import run_command
-from markertrace.plans.recording.events import Check, Ran
+from markertrace.plans.qualification.cases import GateCase
+from markertrace.plans.qualification.check_runner import CheckRunner
+from markertrace.plans.qualification.results import GateResult
+from markertrace.plans.qualification.thinking import ThinkingSettings
+from markertrace.plans.recording.commands import run_query
+from markertrace.plans.recording.events import CommandResult
 from markertrace.plans.spec.plan import Plan
 
 IDENTITY_S = 60.0
 
 
-class Sighting(msgspec.Struct):
+class RouterSnapshot(msgspec.Struct):
     """Whatever was behind the router at one moment."""
 
-    identity: Ran
+    identity: CommandResult
     models: dict[str, str] = {}
     #: Why the tool call failed, or None if it passed.
     tool_call_problem: str | None = "it was not sent"
@@ -35,73 +37,86 @@ class Sighting(msgspec.Struct):
     #: The model that the tool call's reply names.
     answered_by: str = ""
 
-    def shows(self, text: str) -> bool:
-        whole_word = rf"(?<![\w.-]){re.escape(text)}(?![\w.-])"
+    def identity_prints(self, word: str) -> bool:
+        whole_word = rf"(?<![\w.-]){re.escape(word)}(?![\w.-])"
         return not self.identity.problem and bool(re.search(whole_word, self.identity.command_output))
+
+    def identity_prints_candidate(self, switch: Switch) -> bool:
+        return self.identity_prints(switch.digest) and self.identity_prints(switch.revision)
 
 
 @dataclass
 class Router:
+    """The router of a switch file. Its `get` and `post` also make it a channel for the tool call's check."""
+
     file: SwitchFile
     client: Client
     redactor: Redactor
     _last_reply: bytes = field(default=b"", init=False)
 
     async def get(self, path: str) -> Reply:
-        return await self.client.get(path, min(endpoint.ASK_S, self.file.switch.request_s))
+        return await self.client.get(path, min(endpoint.QUERY_S, self.file.switch.request_s))
 
-    async def post(self, name: str, path: str, body: Body) -> Reply:
+    async def post(self, name: str, path: str, body: JsonObject) -> Reply:
         reply = await self.client.post(path, json.dumps(body).encode(), self.file.switch.request_s)
         self._last_reply = reply.body
         return reply
 
-    async def shut_out(self) -> str | None:
+    async def access_problem(self) -> str | None:
         """Why nothing could be checked through it. A router whose server is down still answers, with 502."""
-        reply = await self.get("/v1/models")
-        if reply.status in (401, 403):
-            return f"The router refused the API key (HTTP {reply.status}). Put the right one in {KEY_VARIABLES[0]}."
-        return (
-            f"The router does not answer: {reply.problem}. Check its address."
-            if reply.failure == "connection"
-            else None
-        )
+        reply = await self.get(endpoint.MODELS)
+        if is_key_refusal(reply.status):
+            return f"The router refused the API key (HTTP {reply.status}). {KEY_ADVICE}"
+        if reply.failure == "connection":
+            return f"The router does not answer: {reply.problem}. Check its address."
+        return None
 
-    async def ready(self) -> Check:
-        """A router may answer /health by itself, so the server behind it must list its models too."""
-        refused = None
+    async def wait_until_ready(self) -> str | None:
+        """Returns why it did not get ready. It may answer /health by itself, so its server must list its models too."""
+        refusal = None
 
-        async def unready() -> str | None:
-            nonlocal refused
-            reply = await self.get("/v1/models")
-            if reply.status in (401, 403):  # waiting would not help, and clients are shut out too
-                refused = f"the router refused the API key (HTTP {reply.status})"
+        async def problem_that_may_pass() -> str | None:
+            nonlocal refusal
+            reply = await self.get(endpoint.MODELS)
+            if is_key_refusal(reply.status):  # waiting would not help, and clients are shut out too
+                refusal = f"the router refused the API key (HTTP {reply.status})"
                 return None
-            return await endpoint.unready(self.client) if reply.ok else reply.problem
+            return await endpoint.readiness_problem(self.client) if reply.ok else reply.problem
 
-        problem = await endpoint.until(unready, self.file.switch.ready_s) or refused
-        return verdict("readiness", problem and f"Not ready through the router: {problem}")
+        problem = await endpoint.poll(problem_that_may_pass, self.file.switch.ready_s) or refusal
+        return f"Not ready through the router: {problem}" if problem else None
 
-    async def identity(self) -> Ran:
+    async def identity(self) -> CommandResult:
         switch = self.file.switch
-        ran = await run_command("identity", switch.identity, min(IDENTITY_S, switch.command_s), self.file.path.parent)
-        return ran.redacted(self.redactor)
+        result = await run_query("identity", switch.identity, min(IDENTITY_S, switch.command_s), self.file.folder)
+        return result.redacted(self.redactor)
 
-    async def sight(self, plan: Plan | None, model: str | None) -> Sighting:
-        """The call is the plan's regression case. The old server may lack the model, and is asked for its first."""
-        seen = Sighting(await self.identity(), await endpoint.models(self.client) or {})
-        if model := model if model in seen.models else next(iter(seen.models), model):
-            checks = plan.checks if plan else None
-            case = checks.preflight.regression if checks and checks.preflight else prompts.REGRESSION
-            thinking, constants = checks.thinking if checks else Thinking(), plan.constants.members() if plan else {}
-            examiner, self._last_reply = Examiner(self, model, thinking, constants), b""
-            call = case if case.tool else prompts.REGRESSION
-            check = await examiner.check(Gate("router"), "tool", lambda trial: preflight.regression(trial, call))
-            seen.tool_call_problem = next((f"{each.code}: {each.message}" for each in check.failures()), None)
-            seen.tool_call_reply = self._last_reply.decode(errors="replace")
-            if examiner.first:
-                seen.system_fingerprint, seen.answered_by = examiner.first.fingerprint, examiner.first.model
-        return seen
+    async def snapshot(self, plan: Plan | None, model: str | None) -> RouterSnapshot:
+        snapshot = RouterSnapshot(await self.identity(), await endpoint.served_models(self.client) or {})
+        if snapshot.models and model not in snapshot.models:  # the old server may have another model
+            model = next(iter(snapshot.models))
+        if model:
+            await self._add_tool_call(snapshot, plan, model)
+        return snapshot
+
+    async def _add_tool_call(self, snapshot: RouterSnapshot, plan: Plan | None, model: str) -> None:
+        """Send the plan's regression case as its gate did."""
+        thinking = plan.checks.thinking if plan and plan.checks else ThinkingSettings()
+        constants = plan.constants.members() if plan else {}
+        runner = CheckRunner(self, model, thinking, constants)
+        self._last_reply = b""
+        make_call = functools.partial(preflight.regression, case=_tool_call_case(plan))
+        check = await runner.run_check(GateResult("router"), "tool", make_call)
+        failures = check.failures()
+        snapshot.tool_call_problem = f"{failures[0].code}: {failures[0].message}" if failures else None
+        snapshot.tool_call_reply = self._last_reply.decode(errors="replace")
+        if runner.first_turn:
+            snapshot.system_fingerprint = runner.first_turn.fingerprint
+            snapshot.answered_by = runner.first_turn.model
 
 
-def verdict(name: str, problem: str | None) -> Check:
-    return Check(name, "failed", problem) if problem else Check(name, "passed", "")
+def _tool_call_case(plan: Plan | None) -> GateCase:
+    settings = plan.checks.preflight if plan and plan.checks else None
+    if settings and settings.regression.tool:
+        return settings.regression
+    return prompts.REGRESSION

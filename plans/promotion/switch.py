@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,10 +12,9 @@ from markertrace.errors import MarkertraceError
 from markertrace.plans.api.client import base_url
 from markertrace.plans.qualification.settings import PreflightCheck, QualityCheck
 from markertrace.plans.spec import tomlfiles
-from markertrace.plans.spec.plan import Seconds, Text
-from markertrace.plans.spec.site import Argv, Steps, argvs
+from markertrace.plans.spec.argv import Argv, Commands, require_programs, require_unmixed
+from markertrace.plans.spec.plan import DIGEST, Seconds, Text
 
-DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _MOVING_REVISIONS = ("main", "master", "latest", "head")
 _ADVICE = dict.fromkeys(("api_key", "key"), "The router's key goes in MARKERTRACE_API_KEY")
 
@@ -29,9 +26,9 @@ class Switch(Struct, frozen=True, kw_only=True):
     router: str
     #: The name that clients ask the router for. By default, the one that was qualified.
     model: Text | None = None
-    switch: Steps
+    switch: Commands
     #: Optional here so that its absence is a refusal with a reason, beside the others.
-    rollback: Steps | None = None
+    rollback: Commands | None = None
     #: Prints the image digest and the model revision of the server that the router now sends to.
     identity: Argv
     #: For an untraced candidate, whose bundle cannot show that no file was patched in place.
@@ -51,20 +48,11 @@ class Switch(Struct, frozen=True, kw_only=True):
             raise ValueError("image: a tag can move. Give the digest, as sha256:... or NAME@sha256:...")
         if self.revision.lower() in _MOVING_REVISIONS:
             raise ValueError(f"revision: `{self.revision}` can move. Give the commit that it stood for")
-        if any(len({type(word) for word in steps}) > 1 for steps in (self.switch, self.rollback or [])):
-            raise ValueError("switch and rollback are each one argument list, or a list of them. Do not mix the two")
+        require_unmixed(switch=self.switch, rollback=self.rollback)
 
     @property
     def digest(self) -> str:
         return self.image.rpartition("@")[2]
-
-    @property
-    def forward(self) -> list[list[str]]:
-        return argvs(self.switch)
-
-    @property
-    def back(self) -> list[list[str]]:
-        return argvs(self.rollback) if self.rollback else []
 
 
 @dataclass(frozen=True)
@@ -73,15 +61,14 @@ class SwitchFile:
     path: Path
     content: bytes
 
-    def require_programs(self, **commands: list[list[str]]) -> None:
-        """A misspelt rollback must not first be noticed when it is needed."""
-        for key, listed in commands.items():
-            for program, *_ in listed:
-                if "\0" in program or not shutil.which(self.path.parent / program if "/" in program else program):
-                    advice = (
-                        "No shell is used: give each argument as its own string." if " " in program else "Check PATH."
-                    )
-                    raise MarkertraceError(f"{self.path}: {key}: there is no program {program!r}. {advice}")
+    @property
+    def folder(self) -> Path:
+        """Its commands run here."""
+        return self.path.parent
+
+    def require_programs(self) -> None:
+        switch = self.switch
+        require_programs(self.path, {"switch": switch.switch, "rollback": switch.rollback, "identity": switch.identity})
 
 
 def load_switch(path: Path) -> SwitchFile:

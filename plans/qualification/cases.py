@@ -8,16 +8,16 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from markertrace.plans.api.client import JsonObject
 from markertrace.plans.qualification import judges
-from markertrace.plans.qualification.turns import Turn
+from markertrace.plans.qualification.turns import ModelTurn
 
 Text = Annotated[str, msgspec.Meta(min_length=1)]
-Message = dict[str, Any]
-_ANSWERS = ("equals", "contains", "pattern", "json", "tool", "diff")
+_ANSWER_KEYS = ("equals", "contains", "pattern", "json", "tool", "diff")
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
-class Earlier(msgspec.Struct, frozen=True):
+class EarlierMessage(msgspec.Struct, frozen=True):
     role: Literal["system", "user", "assistant"]
     content: Text
 
@@ -30,52 +30,62 @@ class Tool(msgspec.Struct, frozen=True):
     description: str = ""
     parameters: dict[str, Any] | None = None  # a JSON schema; by default, made from the arguments' types
 
-    def offer(self) -> dict[str, Any]:
+    def declaration(self) -> JsonObject:
         properties = {key: {"type": _JSON_TYPES[type(value)]} for key, value in self.arguments.items()}
         parameters = self.parameters or {"type": "object", "properties": properties, "required": list(properties)}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
 
-class Diff(msgspec.Struct, frozen=True):
+class ExpectedEdit(msgspec.Struct, frozen=True):
+    """A file that the model is shown, and what its diff must turn that into."""
+
     path: Text
     before: str
     after: str
 
 
-class Case(msgspec.Struct, frozen=True):
+class GateCase(msgspec.Struct, frozen=True):
     name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,39}\Z")]
     prompt: Text
-    earlier: list[Earlier] = []
+    earlier: list[EarlierMessage] = []
     equals: Text | None = None
     contains: Text | None = None
     pattern: Text | None = None
     json: dict[str, Any] | list[Any] | None = None
     tool: Tool | None = None
-    diff: Diff | None = None
+    diff: ExpectedEdit | None = None
 
     def __post_init__(self) -> None:
-        if sum(getattr(self, key) is not None for key in _ANSWERS) != 1:
-            raise ValueError(f"the case {self.name} needs exactly one of {', '.join(_ANSWERS)}")
+        answers = [key for key in _ANSWER_KEYS if getattr(self, key) is not None]
+        if len(answers) != 1:
+            raise ValueError(f"the case {self.name} needs exactly one of {', '.join(_ANSWER_KEYS)}")
         try:
             re.compile(self.pattern or "")
         except (re.error, RecursionError, OverflowError) as error:
             raise ValueError(f"the pattern of {self.name} is not a regular expression ({error})") from None
+        tool_values = [self.tool.arguments, self.tool.parameters] if self.tool else []
         try:
-            json.dumps([self.json, self.tool and [self.tool.arguments, self.tool.parameters]], allow_nan=False)
+            json.dumps([self.json, *tool_values], allow_nan=False)
         except (TypeError, ValueError):
             raise ValueError(f"{self.name} has a date, nan or inf, which JSON cannot hold; put it in quotes") from None
 
-    def messages(self) -> list[Message]:
-        file = f"\n\n{self.diff.path}:\n```\n{self.diff.before}```" if self.diff else ""
-        return [*(msgspec.structs.asdict(message) for message in self.earlier), user(self.prompt + file)]
+    def messages(self) -> list[JsonObject]:
+        prompt = self.prompt
+        if self.diff:
+            prompt += f"\n\n{self.diff.path}:\n```\n{self.diff.before}```"
+        earlier = [msgspec.structs.asdict(message) for message in self.earlier]
+        return [*earlier, user_message(prompt)]
 
-    def request(self) -> dict[str, Any]:
-        # "auto" leaves the model free. A required call is made by a grammar, which also supplies the stop.
-        tools = {"tools": [self.tool.offer()], "tool_choice": "auto"} if self.tool else {}
-        return {"messages": self.messages(), **tools}
+    def request(self) -> JsonObject:
+        request: JsonObject = {"messages": self.messages()}
+        if self.tool:
+            request["tools"] = [self.tool.declaration()]
+            # This leaves the model free. A required call is made by a grammar, which also supplies the stop.
+            request["tool_choice"] = "auto"
+        return request
 
-    def judge(self, turn: Turn) -> None:
+    def judge(self, turn: ModelTurn) -> None:
         if self.tool:
             judges.tool_call(turn, self.tool.name, self.tool.arguments)
         elif self.diff:
@@ -90,5 +100,5 @@ class Case(msgspec.Struct, frozen=True):
             judges.strict_json(turn.content, self.json)
 
 
-def user(content: str) -> Message:
+def user_message(content: str) -> JsonObject:
     return {"role": "user", "content": content}

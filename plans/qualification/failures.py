@@ -6,20 +6,32 @@ import json
 
 from markertrace.text import shorten
 
-EXHAUSTED, UNFINISHED = "reasoning_exhausted", "unfinished"
+EXHAUSTED = "reasoning_exhausted"
+UNFINISHED = "unfinished"
 #: No fault of the model's: the request, the server or the way between them failed. A rehearsal waives all others.
 NO_REPLY = (
-    *("connection", "timeout", "too_large", "http_error", "unauthorized", "server_error", "malformed_reply"),
-    *("not_streamed", "stream_unfinished", "no_usage", "wrong_model", UNFINISHED),
+    "connection",
+    "timeout",
+    "too_large",
+    "http_error",
+    "unauthorized",
+    "server_error",
+    "malformed_reply",
+    "not_streamed",
+    "stream_unfinished",
+    "no_usage",
+    "wrong_model",
+    UNFINISHED,
 )
 
 
-class Failed(Exception):
-    """A judge's no. The code is for scripts; the message gives what was expected and what was found."""
+class AttemptFailed(Exception):
+    """The code is for scripts. The message gives what was expected and what was found."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
-        self.code, self.message = code, message
+        self.code = code
+        self.message = message
 
 
 def quoted(text: str, limit: int = 80) -> str:

@@ -6,72 +6,87 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from markertrace.plans.api.client import JsonObject
 from markertrace.plans.qualification import prompts
-from markertrace.plans.qualification.examiner import Body, Examiner, Trial, open_check
-from markertrace.plans.qualification.failures import Failed
-from markertrace.plans.qualification.results import Attempt, Check, Finding, Gate
-from markertrace.plans.qualification.turns import Turn
+from markertrace.plans.qualification.check_runner import Attempt, CheckRunner
+from markertrace.plans.qualification.failures import AttemptFailed
+from markertrace.plans.qualification.results import AttemptResult, CheckResult, GateResult, Problem
+from markertrace.plans.qualification.turns import ModelTurn
 
+#: The share by which a prompt may miss its length.
 TOLERANCE = 0.05
-_MOST_SAMPLE_SENTENCES = 64
+MAX_SAMPLE_SENTENCES = 64
 
 
 @dataclass(frozen=True)
-class Fit:
+class PromptSize:
+    """How many sentences of filler make a prompt of so many tokens."""
+
     tokens: int
     sentences: int
-    tokens_a_sentence: float
+    tokens_per_sentence: float
 
-    def judge(self, turn: Turn) -> None:
-        observed = _prompt_tokens(turn)
-        if abs(observed - self.tokens) > max(self.tokens * TOLERANCE, self.tokens_a_sentence):
-            advice = "Does the server or the router cut prompts?" if observed < self.tokens else "Ask for more."
-            raise Failed("wrong_length", f"The server counted {observed} prompt tokens, not {self.tokens}. {advice}")
+    def judge(self, turn: ModelTurn) -> None:
+        counted = _prompt_tokens(turn)
+        allowed_error = max(self.tokens * TOLERANCE, self.tokens_per_sentence)
+        if abs(counted - self.tokens) > allowed_error:
+            advice = "Does the server or the router cut prompts?" if counted < self.tokens else "Ask for more."
+            message = f"The server counted {counted} prompt tokens, not {self.tokens}. {advice}"
+            raise AttemptFailed("wrong_length", message)
 
 
-async def fit(examiner: Examiner, gate: Gate, check: Check, tokens: int, request: Callable[[int], Body]) -> Fit:
-    """`request` takes a number of filler sentences. Two small ones, of one output token, give the line through both."""
-    trial = Trial(examiner, f"{gate.name}-{check.name}-sizing", 0, Attempt())
+async def find_size(
+    runner: CheckRunner, gate: GateResult, check: CheckResult, tokens: int, request_with: Callable[[int], JsonObject]
+) -> PromptSize:
+    """Send the request with no filler and with a little, and extrapolate. `request_with` takes a count of sentences."""
+    sizing = Attempt(runner, f"{gate.name}-{check.name}-sizing", 0, AttemptResult())
 
-    async def count(sentences: int) -> int:
-        return _prompt_tokens(await trial.send(trial.body(request(sentences)) | {"max_tokens": 1}))
+    async def count_tokens(sentences: int) -> int:
+        turn = await sizing.send(sizing.body(request_with(sentences)) | {"max_tokens": 1})
+        return _prompt_tokens(turn)
 
-    bare = await count(0)
-    sample = min(max((tokens - bare) // prompts.SENTENCE_BYTES, 1), _MOST_SAMPLE_SENTENCES)
-    each = (await count(sample) - bare) / sample
-    if each < 1:
-        raise Failed("no_usage", "The server's count of prompt tokens does not grow with the prompt.")
-    return Fit(tokens, max(round((tokens - bare) / each), 0), each)
+    bare_tokens = await count_tokens(0)
+    filler_tokens = tokens - bare_tokens
+    # No token is shorter than a byte, so the sample is never longer than the prompt that is wanted.
+    sentences_that_fit = max(filler_tokens // prompts.SENTENCE_BYTES, 1)
+    sample_sentences = min(sentences_that_fit, MAX_SAMPLE_SENTENCES)
+    tokens_per_sentence = (await count_tokens(sample_sentences) - bare_tokens) / sample_sentences
+    if tokens_per_sentence < 1:
+        raise AttemptFailed("no_usage", "The server's count of prompt tokens does not grow with the prompt.")
+    sentences = max(round(filler_tokens / tokens_per_sentence), 0)
+    return PromptSize(tokens, sentences, tokens_per_sentence)
 
 
 @contextmanager
-def sized(check: Check) -> Iterator[None]:
-    """Around a check of sized prompts: it fails if they cannot be sized, and reports the lengths observed."""
+def sized_check(gate: GateResult, name: str, times: int) -> Iterator[CheckResult]:
+    """Adds a check that uses `find_size`. It fails if that does, and it reports the lengths that the server counted."""
+    check = gate.add_check(name, times)
     try:
-        yield
-    except Failed as failure:
-        check.failure = Finding(failure.code, f"The prompt could not be sized. {failure.message}")
-    counts = [e.prompt_tokens for attempt in check.attempts for e in attempt.exchanges if e.prompt_tokens]
+        yield check
+    except AttemptFailed as failure:
+        check.failure = Problem(failure.code, f"The prompt could not be sized. {failure.message}")
+    exchanges = [exchange for attempt in check.attempts for exchange in attempt.exchanges]
+    counts = {exchange.prompt_tokens for exchange in exchanges if exchange.prompt_tokens}
     if counts:
-        span = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+        span = f"{min(counts):,}" if len(counts) == 1 else f"{min(counts):,} to {max(counts):,}"
         check.notes.insert(0, f"{span} prompt tokens observed")
 
 
-async def find_needle(examiner: Examiner, gate: Gate, name: str, tokens: int, times: int) -> None:
-    check = open_check(gate, name, times)
-    with sized(check):
-        size = await fit(examiner, gate, check, tokens, lambda n: prompts.needle(0, 0, n).request())
+async def check_needle(runner: CheckRunner, gate: GateResult, name: str, tokens: int, times: int) -> None:
+    """The model must find a code that is hidden in a prompt of this many tokens."""
+    with sized_check(gate, name, times) as check:
+        size = await find_size(runner, gate, check, tokens, lambda sentences: prompts.needle(0, 0, sentences).request())
 
-        async def step(trial: Trial) -> None:
-            case = prompts.needle(tokens, trial.number, size.sentences)
-            turn = await trial.ask(trial.body(case.request()))
+        async def find_needle(attempt: Attempt) -> None:
+            case = prompts.needle(tokens, attempt.number, size.sentences)
+            turn = await attempt.ask(attempt.body(case.request()))
             size.judge(turn)
             case.judge(turn)
 
-        await examiner.attempt(gate, check, step)
+        await runner.run_attempts(gate, check, find_needle)
 
 
-def _prompt_tokens(turn: Turn) -> int:
+def _prompt_tokens(turn: ModelTurn) -> int:
     if not turn.prompt_tokens:
-        raise Failed("no_usage", "The reply has no usage.prompt_tokens, so the prompt's length is unknown.")
+        raise AttemptFailed("no_usage", "The reply has no usage.prompt_tokens, so the prompt's length is unknown.")
     return turn.prompt_tokens

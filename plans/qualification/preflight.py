@@ -1,115 +1,132 @@
-"""Preflight: whether the server does, once, each thing that its clients need."""
+"""The preflight gate: whether the server does, once, each thing that its clients need."""
 
 from __future__ import annotations
 
-import functools
 import json
 import re
+from functools import partial
 
+from markertrace.plans.api.client import JsonObject
+from markertrace.plans.api.endpoint import HEALTH, MODELS, RESPONSES
 from markertrace.plans.qualification import judges, lengths, prompts, turns
-from markertrace.plans.qualification.cases import Case, Message
-from markertrace.plans.qualification.examiner import RESPONSES, STREAMED, Examiner, Step, Trial, arrived, open_check
-from markertrace.plans.qualification.failures import Failed, quoted
-from markertrace.plans.qualification.results import Gate
-from markertrace.plans.qualification.settings import Preflight
-from markertrace.plans.qualification.turns import Turn
+from markertrace.plans.qualification.cases import GateCase, user_message
+from markertrace.plans.qualification.check_runner import STREAMED, Attempt, AttemptFunction, CheckRunner, require_ok
+from markertrace.plans.qualification.failures import AttemptFailed, quoted
+from markertrace.plans.qualification.results import GateResult
+from markertrace.plans.qualification.settings import PreflightSettings
+from markertrace.plans.qualification.turns import ModelTurn
 
-_STOPS = ("stop", "stop_token_ids")
-_RESPONSES_FIELDS = ("model", "temperature", "top_p", "chat_template_kwargs", "thinking_token_budget")
+#: The members that the Responses API spells as a chat completion does.
+_SHARED_MEMBERS = ("model", "temperature", "top_p", "chat_template_kwargs", "thinking_token_budget")
 
 
-async def run(examiner: Examiner, gate: Gate, settings: Preflight) -> None:
+async def run(runner: CheckRunner, gate: GateResult, settings: PreflightSettings) -> None:
     gate.skipped = sorted(set(settings.skip))
 
-    async def check(name: str, step: Step, times: int = 1) -> None:
+    async def check(name: str, function: AttemptFunction, times: int = 1) -> None:
         if name not in settings.skip:
-            await examiner.check(gate, name, step, times)
+            await runner.run_check(gate, name, function, times)
 
-    await check("health", health)
-    await check("identity", identity)
+    await check("health", _health)
+    await check("identity", _identity)
     await check("coding", _coding)
-    await check("json", lambda trial: trial.answer(prompts.JSON))
+    await check("json", partial(Attempt.answer, case=prompts.JSON))
     if "needle" not in settings.skip:
-        await lengths.find_needle(examiner, gate, "needle", settings.needle_tokens, 1)
+        await lengths.check_needle(runner, gate, "needle", settings.needle_tokens, times=1)
     if "tools" not in settings.skip:
-        await _concurrent_calls(examiner, gate, settings)
-    await check("regression", functools.partial(regression, case=settings.regression), settings.repeats)
+        await _check_concurrent_calls(runner, gate, settings)
+    await check("regression", partial(regression, case=settings.regression), settings.repeats)
     await check("round-trip", _round_trip)
     await check("streaming", _streaming)
     await check("responses", _responses)
-    for control in () if "thinking" in settings.skip else settings.controls:
-        name = "thinking-" + re.sub(r"[^a-z0-9_]+", "-", control.label)[:80]
-        await check(name, functools.partial(Trial.answer, case=prompts.THINKING, control=control))
+    if "thinking" not in settings.skip:
+        for control in settings.controls:
+            plain_label = re.sub(r"[^a-z0-9_]+", "-", control.label)[:80]
+            await check(f"thinking-{plain_label}", partial(Attempt.answer, case=prompts.THINKING, control=control))
 
 
-async def health(trial: Trial) -> None:
-    reply = await trial.examiner.channel.get("/health")
-    # /health is vLLM's own, and many routers pass on /v1 alone.
-    arrived(await trial.examiner.channel.get("/v1/models") if reply.status in (404, 405) else reply)
+async def regression(attempt: Attempt, case: GateCase) -> None:
+    """Asks with no stops of its own, as most clients do. They would hide a checkpoint whose EOS list is short."""
+    body = attempt.body(case.request())
+    body.pop("stop", None)
+    body.pop("stop_token_ids", None)
+    case.judge(await attempt.ask(body))
 
 
-async def identity(trial: Trial) -> None:
-    wanted = trial.examiner.model
-    listed = turns.model_names(arrived(await trial.examiner.channel.get("/v1/models")).body)
+async def _health(attempt: Attempt) -> None:
+    reply = await attempt.runner.channel.get(HEALTH)
+    if reply.status in (404, 405):  # /health is vLLM's own, and many routers pass on /v1 alone
+        reply = await attempt.runner.channel.get(MODELS)
+    require_ok(reply)
+
+
+async def _identity(attempt: Attempt) -> None:
+    wanted = attempt.runner.model
+    reply = await attempt.runner.channel.get(MODELS)
+    require_ok(reply)
+    listed = turns.model_names(reply.body)
     if wanted not in listed:
-        raise Failed("wrong_model", f"Expected {quoted(wanted)}, and the endpoint lists {quoted(', '.join(listed))}.")
-    turn = await trial.send(trial.body(prompts.ECHO.request()) | {"max_tokens": 1})
+        message = f"Expected {quoted(wanted)}, and the endpoint lists {quoted(', '.join(listed))}."
+        raise AttemptFailed("wrong_model", message)
+    turn = await attempt.send(attempt.body(prompts.ECHO.request()) | {"max_tokens": 1})
     if turn.model != wanted:
-        raise Failed("wrong_model", f"A request for {quoted(wanted)} was answered by {quoted(turn.model)}.")
+        raise AttemptFailed("wrong_model", f"A request for {quoted(wanted)} was answered by {quoted(turn.model)}.")
 
 
-async def _coding(trial: Trial) -> None:
-    turn = await trial.ask(trial.body({"messages": [{"role": "user", "content": prompts.CODING}]}))
+async def _coding(attempt: Attempt) -> None:
+    turn = await attempt.ask(attempt.body({"messages": [user_message(prompts.CODING)]}))
     judges.adds_two_numbers(turn.content, "add")
 
 
-async def _concurrent_calls(examiner: Examiner, gate: Gate, settings: Preflight) -> None:
-    check = open_check(gate, "tools", settings.concurrent_calls)
-    with lengths.sized(check):
-        size = await lengths.fit(
-            examiner, gate, check, settings.shared_prefix_tokens, lambda n: prompts.order(0, n).request()
-        )
-        await examiner.attempt(
-            gate, check, lambda trial: trial.answer(prompts.order(trial.number, size.sentences)), check.wanted
-        )
+async def _check_concurrent_calls(runner: CheckRunner, gate: GateResult, settings: PreflightSettings) -> None:
+    """All at once, behind one long shared prefix."""
+
+    def sizing_request(sentences: int) -> JsonObject:
+        return prompts.order(0, sentences).request()
+
+    async def call_tool(attempt: Attempt) -> None:
+        await attempt.answer(prompts.order(attempt.number, size.sentences))
+
+    with lengths.sized_check(gate, "tools", settings.concurrent_calls) as check:
+        size = await lengths.find_size(runner, gate, check, settings.shared_prefix_tokens, sizing_request)
+        await runner.run_attempts(gate, check, call_tool, concurrency=settings.concurrent_calls)
 
 
-async def regression(trial: Trial, case: Case) -> None:
-    """A request's own stops would hide a checkpoint whose EOS list is short, and most clients send none."""
-    body = {key: value for key, value in trial.body(case.request()).items() if key not in _STOPS}
-    case.judge(await trial.ask(body))
-
-
-async def _round_trip(trial: Trial) -> None:
+async def _round_trip(attempt: Attempt) -> None:
+    """The model calls a tool, is given its result, and must use that in its answer."""
     case = prompts.order(0)
-    turn = await trial.answer(case)
-    result = json.dumps({"status": "shipped", "tracking_code": prompts.TRACKING_CODE})
+    call_turn = await attempt.answer(case)
+    tool_result = json.dumps({"status": "shipped", "tracking_code": prompts.TRACKING_CODE})
     messages = [
         *case.messages(),
-        _as_message(turn),
-        {"role": "tool", "tool_call_id": turn.calls[0].id, "content": result},
+        _assistant_message(call_turn),
+        {"role": "tool", "tool_call_id": call_turn.calls[0].id, "content": tool_result},
     ]
-    final = await trial.ask(trial.body(case.request() | {"messages": messages}))
-    if final.calls:
-        raise Failed("extra_tool_calls", "Given the tool's result, the model called a tool again instead of answering.")
-    judges.contains(final.content, prompts.TRACKING_CODE)
+    last_turn = await attempt.ask(attempt.body(case.request() | {"messages": messages}))
+    if last_turn.calls:
+        message = "Given the tool's result, the model called a tool again instead of answering."
+        raise AttemptFailed("extra_tool_calls", message)
+    judges.contains(last_turn.content, prompts.TRACKING_CODE)
 
 
-def _as_message(turn: Turn) -> Message:
+def _assistant_message(turn: ModelTurn) -> JsonObject:
     calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in turn.calls
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in turn.calls
     ]
     return {"role": "assistant", "content": turn.content, "tool_calls": calls}
 
 
-async def _streaming(trial: Trial) -> None:
-    prompts.ECHO.judge(await trial.ask(trial.body(prompts.ECHO.request() | STREAMED)))
+async def _streaming(attempt: Attempt) -> None:
+    turn = await attempt.ask(attempt.body(prompts.ECHO.request() | STREAMED))
+    prompts.ECHO.judge(turn)
 
 
-async def _responses(trial: Trial) -> None:
-    chat = trial.body({})
-    body = {key: chat[key] for key in _RESPONSES_FIELDS if key in chat}
+async def _responses(attempt: Attempt) -> None:
+    chat = attempt.body({})
+    body = {member: chat[member] for member in _SHARED_MEMBERS if member in chat}
     body |= {"input": prompts.ECHO.prompt, "max_output_tokens": chat["max_tokens"], "store": False}
     if "reasoning_effort" in chat:
         body["reasoning"] = {"effort": chat["reasoning_effort"]}
-    prompts.ECHO.judge(await trial.ask(body, path=RESPONSES))
+    turn = await attempt.ask(body, path=RESPONSES)
+    prompts.ECHO.judge(turn)

@@ -1,4 +1,4 @@
-"""What the suites found: the stored form, and the words for it."""
+"""What the gates found: the stored form, and the words for it."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ import msgspec
 from markertrace.plans.qualification.failures import EXHAUSTED, NO_REPLY, UNFINISHED
 
 GATES = ("preflight", "capacity", "quality")
-Status = Literal["passed", "failed", "waived"]
+GateStatus = Literal["passed", "failed", "waived"]
 
 
-class Finding(msgspec.Struct, frozen=True):
+class Problem(msgspec.Struct, frozen=True):
+    """Why something failed, or a finding from a trace."""
+
     code: str
     message: str
 
 
-class Exchange(msgspec.Struct, omit_defaults=True):
-    """`name` is that of the request and its raw reply in the bundle."""
+class ExchangeResult(msgspec.Struct, omit_defaults=True):
+    """One request and its reply, in brief. The bundle has both in full, under `name`."""
 
     name: str
     elapsed_s: float
@@ -35,100 +37,130 @@ class Exchange(msgspec.Struct, omit_defaults=True):
     reasoning_tokens: int | None = None
     cached_tokens: int | None = None
 
-
-class Attempt(msgspec.Struct):
-    failure: Finding | None = None
-    exchanges: list[Exchange] = []
-    findings: list[Finding] = []  # from the trace
+    @property
+    def has_whole_answer(self) -> bool:
+        return bool(self.answer.strip() or self.tool_calls) and self.finish_reason != "length"
 
 
-class Spread(msgspec.Struct):
+class AttemptResult(msgspec.Struct):
+    failure: Problem | None = None
+    exchanges: list[ExchangeResult] = []
+    findings: list[Problem] = []  # from the trace
+
+
+class Percentiles(msgspec.Struct):
     p50: float
     p95: float
+
+    def __str__(self) -> str:
+        return f"p50 {self.p50:.3f} s, p95 {self.p95:.3f} s"
 
 
 class Figures(msgspec.Struct):
     duration_s: float
     output_tokens: int
     output_tokens_per_s: float
-    ttft_s: Spread
-    e2e_s: Spread
+    ttft_s: Percentiles
+    e2e_s: Percentiles
+
+    def __str__(self) -> str:
+        return f"TTFT {self.ttft_s}; end to end {self.e2e_s}; {self.output_tokens_per_s:.1f} output tokens/s in all"
 
 
-class Check(msgspec.Struct):
+class CheckResult(msgspec.Struct):
     name: str
+    #: How many attempts it is to have.
     wanted: int
-    attempts: list[Attempt] = []
+    attempts: list[AttemptResult] = []
     #: Of the check as a whole, such as a latency limit, or a prompt that could not be sized.
-    failure: Finding | None = None
+    failure: Problem | None = None
     notes: list[str] = []
     figures: Figures | None = None
+    #: `grade` sets these last three.
     passed: int = 0
-    status: Status = "failed"
+    status: GateStatus = "failed"
     intermittent: bool = False
 
-    def settle(self, waive: bool) -> None:
+    def grade(self, waive_answers: bool) -> None:
         self.passed = sum(attempt.failure is None for attempt in self.attempts)
-        codes = {failure.code for failure in self.failures()}
-        if len(self.attempts) < self.wanted or (codes and not waive) or not codes.isdisjoint(NO_REPLY):
-            self.status = "failed"
-        else:
-            self.status = "waived" if codes else "passed"
-        self.intermittent = 0 < self.passed < self.wanted and self.has_a_fault
+        self.status = self._status(waive_answers)
+        self.intermittent = 0 < self.passed < self.wanted and self.has_fault
+
+    def failures(self) -> list[Problem]:
+        failures = [attempt.failure for attempt in self.attempts if attempt.failure]
+        if self.failure:
+            failures.append(self.failure)
+        return failures
 
     @property
-    def has_a_fault(self) -> bool:
+    def has_fault(self) -> bool:
+        """Whether anything failed, other than by the run's ending first."""
         return any(failure.code != UNFINISHED for failure in self.failures())
-
-    def failures(self) -> list[Finding]:
-        return list(filter(None, [*(attempt.failure for attempt in self.attempts), self.failure]))
-
-    def lines(self) -> list[str]:
-        """Each kind of failure and finding once, then the figures and notes."""
-        failures = self.failures()
-        findings = [finding for attempt in self.attempts for finding in attempt.findings if finding not in failures]
-        lines = [*_once_each(failures, ""), *_once_each(findings, "trace: ")]
-        if figures := self.figures:
-            lines.append(
-                f"TTFT p50 {figures.ttft_s.p50:.3f} s, p95 {figures.ttft_s.p95:.3f} s; "
-                f"end to end p50 {figures.e2e_s.p50:.3f} s, p95 {figures.e2e_s.p95:.3f} s; "
-                f"{figures.output_tokens_per_s:.1f} output tokens/s in all"
-            )
-        return lines + self.notes
 
     @property
     def score(self) -> str:
-        return f"{self.passed} of {self.wanted}" + ", intermittent" * self.intermittent
+        score = f"{self.passed} of {self.wanted}"
+        return f"{score}, intermittent" if self.intermittent else score
+
+    def lines(self) -> Iterator[str]:
+        """Each kind of failure and finding once, then the figures and notes."""
+        failures = self.failures()
+        findings = [finding for attempt in self.attempts for finding in attempt.findings if finding not in failures]
+        yield from _line_for_each_code(failures)
+        yield from (f"trace: {line}" for line in _line_for_each_code(findings))
+        if self.figures:
+            yield str(self.figures)
+        yield from self.notes
+
+    def _status(self, waive_answers: bool) -> GateStatus:
+        if len(self.attempts) < self.wanted:
+            return "failed"
+        codes = {failure.code for failure in self.failures()}
+        if not codes:
+            return "passed"
+        return "waived" if waive_answers and codes.isdisjoint(NO_REPLY) else "failed"
 
 
-class Gate(msgspec.Struct):
+class GateResult(msgspec.Struct):
     name: str
-    checks: list[Check] = []
+    checks: list[CheckResult] = []
     skipped: list[str] = []
     notes: list[str] = []
     finished: bool = False
-    status: Status = "failed"
+    status: GateStatus = "failed"
 
-    def settle(self, waive: bool) -> None:
+    def add_check(self, name: str, times: int) -> CheckResult:
+        check = CheckResult(name, wanted=times)
+        self.checks.append(check)
+        return check
+
+    def attempts(self) -> list[AttemptResult]:
+        return [attempt for check in self.checks for attempt in check.attempts]
+
+    def grade(self, waive_answers: bool) -> None:
         for check in self.checks:
-            check.settle(waive)
+            check.grade(waive_answers)
         self.status = _worst(self.checks) if self.finished else "failed"
 
     def lines(self) -> Iterator[str]:
-        yield f"{self.name}: {self.status}{'' if self.finished else ', as the run ended first'}"
+        why = "" if self.finished else ", as the run ended first"
+        yield f"{self.name}: {self.status}{why}"
         width = max((len(check.name) for check in self.checks), default=0)
         for check in self.checks:
             status = "FAILED" if check.status == "failed" else check.status
             yield f"  {check.name:{width}}  {status}  {check.score}"
-            for line in check.notes if check.status == "waived" else check.lines():
-                yield f"      {line}"
+            details = check.notes if check.status == "waived" else check.lines()
+            yield from (f"      {line}" for line in details)
         if self.skipped:
             yield f"  The plan skips: {', '.join(self.skipped)}"
         yield from (f"  {note}" for note in self.notes)
 
 
 class Exhaustion(msgspec.Struct):
-    """Counted over the whole run, because a check with one attempt cannot show that a fault comes and goes."""
+    """How many replies spent their whole cap on reasoning, and how many had an answer.
+
+    It is counted over the whole run, because a check with one attempt cannot show that a fault comes and goes.
+    """
 
     exhausted: int
     answered: int
@@ -136,20 +168,18 @@ class Exhaustion(msgspec.Struct):
 
     def __str__(self) -> str:
         others = f": intermittent, as {self.answered} others had an answer" if self.intermittent else ""
-        return f"{EXHAUSTED} in {self.exhausted} {'reply' if self.exhausted == 1 else 'replies'}{others}."
+        replies = "reply" if self.exhausted == 1 else "replies"
+        return f"{EXHAUSTED} in {self.exhausted} {replies}{others}."
 
 
 class Qualification(msgspec.Struct):
-    status: Status = "failed"
-    gates: list[Gate] = []
+    status: GateStatus = "failed"
+    gates: list[GateResult] = []
     exhaustion: Exhaustion | None = None
     #: vLLM's digest of its version and configuration, from the first reply.
     system_fingerprint: str = ""
     #: The replies had more than one fingerprint, as from a router that spreads requests over unlike servers.
     mixed_servers: bool = False
-
-    def attempts(self) -> list[Attempt]:
-        return [attempt for gate in self.gates for check in gate.checks for attempt in check.attempts]
 
     def lines(self) -> Iterator[str]:
         for gate in self.gates:
@@ -159,26 +189,33 @@ class Qualification(msgspec.Struct):
         if self.mixed_servers:
             yield "The replies have more than one system_fingerprint, so they are not all from one server."
 
-    def settle(self, waive: bool = False) -> None:
+    def grade(self, waive_answers: bool) -> None:
         for gate in self.gates:
-            gate.settle(waive)
+            gate.grade(waive_answers)
         self.status = _worst(self.gates)
-        judged = [a for gate in self.gates if gate.name != "capacity" for check in gate.checks for a in check.attempts]
-        exhausted = [attempt for attempt in judged if attempt.failure and attempt.failure.code == EXHAUSTED]
-        answered = sum(
-            bool(exchange.answer.strip() or exchange.tool_calls) and exchange.finish_reason != "length"
-            for attempt in judged
-            for exchange in attempt.exchanges
-        )
-        self.exhaustion = Exhaustion(len(exhausted), answered, answered > 0) if exhausted and not waive else None
+        self.exhaustion = None if waive_answers else _count_exhaustion(self.gates)
 
 
-def _worst(parts: Sequence[Check | Gate]) -> Status:
+def _count_exhaustion(gates: list[GateResult]) -> Exhaustion | None:
+    # A capacity request is meant to end at its cap.
+    attempts = [attempt for gate in gates if gate.name != "capacity" for attempt in gate.attempts()]
+    exhausted = [attempt for attempt in attempts if attempt.failure and attempt.failure.code == EXHAUSTED]
+    if not exhausted:
+        return None
+    answered = [exchange for attempt in attempts for exchange in attempt.exchanges if exchange.has_whole_answer]
+    return Exhaustion(len(exhausted), len(answered), intermittent=bool(answered))
+
+
+def _worst(parts: Sequence[CheckResult | GateResult]) -> GateStatus:
+    """With nothing to go by, it is failed."""
     statuses = {part.status for part in parts}
-    return "failed" if "failed" in statuses or not parts else "waived" if "waived" in statuses else "passed"
+    if not statuses or "failed" in statuses:
+        return "failed"
+    return "waived" if "waived" in statuses else "passed"
 
 
-def _once_each(findings: list[Finding], prefix: str) -> list[str]:
-    counts = Counter(finding.code for finding in findings)
-    first = {finding.code: finding.message for finding in reversed(findings)}
-    return [f"{prefix}{code}{f' ({n} times)' * (n > 1)}: {first[code]}" for code, n in counts.items()]
+def _line_for_each_code(problems: list[Problem]) -> Iterator[str]:
+    for code, count in Counter(problem.code for problem in problems).items():
+        first = next(problem for problem in problems if problem.code == code)
+        times = f" ({count} times)" if count > 1 else ""
+        yield f"{code}{times}: {first.message}"

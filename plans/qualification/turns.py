@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from markertrace.plans.qualification.failures import Failed, quoted
+from markertrace import sse
+from markertrace.plans.qualification.failures import AttemptFailed, quoted
 
-DONE = b"[DONE]"
+#: The Responses API's words for a chat completion's finish reasons.
+_FINISH_REASONS = {"completed": "stop", "max_output_tokens": "length"}
 T = TypeVar("T")
 
 
@@ -21,7 +23,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class Turn:
+class ModelTurn:
     id: str = ""
     model: str = ""
     fingerprint: str = ""
@@ -35,87 +37,94 @@ class Turn:
     cached_tokens: int | None = None
 
 
-class _Function(msgspec.Struct):
+# What servers send, as far as it is read here.
+
+
+class _WireFunction(msgspec.Struct):
     name: str | None = None
     arguments: str | None = None
 
 
-class _Call(msgspec.Struct):
-    function: _Function | None = None
+class _WireCall(msgspec.Struct):
+    function: _WireFunction | None = None
     id: str | None = None
     index: int | None = None
 
 
-class _Message(msgspec.Struct):
+class _WireMessage(msgspec.Struct):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # SGLang, llama.cpp and older vLLM
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_WireCall] | None = None
 
 
-class _Choice(msgspec.Struct):
-    message: _Message | None = None
-    delta: _Message | None = None
+class _WireChoice(msgspec.Struct):
+    message: _WireMessage | None = None
+    delta: _WireMessage | None = None
     finish_reason: str | None = None
 
 
-class _Details(msgspec.Struct):
+class _WireTokenDetails(msgspec.Struct):
     reasoning_tokens: int | None = None
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class _WireUsage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    prompt_tokens_details: _WireTokenDetails | None = None
+    completion_tokens_details: _WireTokenDetails | None = None
     reasoning_tokens: int | None = None  # SGLang
 
 
-class _Completion(msgspec.Struct):
+class _WireCompletion(msgspec.Struct):
     id: str | None = None
     model: str | None = None
     system_fingerprint: str | None = None
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    choices: list[_WireChoice] | None = None
+    usage: _WireUsage | None = None
     error: Any = None
 
 
-class _Part(msgspec.Struct):
+class _WirePart(msgspec.Struct):
     text: str | None = None
 
 
-class _Item(msgspec.Struct):
+class _WireItem(msgspec.Struct):
     type: str
-    content: list[_Part] | None = None
-    summary: list[_Part] | None = None
+    content: list[_WirePart] | None = None
+    summary: list[_WirePart] | None = None
+
+    def text(self) -> str:
+        parts = self.content or self.summary or []
+        return "".join(part.text or "" for part in parts)
 
 
-class _ResponseUsage(msgspec.Struct):
+class _WireResponseUsage(msgspec.Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    output_tokens_details: _Details | None = None
+    output_tokens_details: _WireTokenDetails | None = None
 
 
-class _Incomplete(msgspec.Struct):
+class _WireIncomplete(msgspec.Struct):
     reason: str | None = None
 
 
-class _Response(msgspec.Struct):
+class _WireResponse(msgspec.Struct):
     status: str
-    output: list[_Item]
+    output: list[_WireItem]
     id: str | None = None
     model: str | None = None
-    usage: _ResponseUsage | None = None
-    incomplete_details: _Incomplete | None = None
+    usage: _WireResponseUsage | None = None
+    incomplete_details: _WireIncomplete | None = None
 
 
-class _Model(msgspec.Struct):
+class _WireModel(msgspec.Struct):
     id: str
 
 
-class _Models(msgspec.Struct):
-    data: list[_Model]
+class _WireModels(msgspec.Struct):
+    data: list[_WireModel]
 
 
 def _decode(text: bytes, kind: type[T], what: str) -> T:
@@ -123,88 +132,93 @@ def _decode(text: bytes, kind: type[T], what: str) -> T:
         return msgspec.json.decode(text, type=kind)
     except (ValueError, RecursionError) as error:
         shown = text[:1000].decode(errors="replace")
-        raise Failed("malformed_reply", f"The reply is not {what} ({error}): {quoted(shown)}.") from None
+        raise AttemptFailed("malformed_reply", f"The reply is not {what} ({error}): {quoted(shown)}.") from None
 
 
-def from_completion(body: bytes) -> Turn:
-    completion = _completion(body)
-    if len(completion.choices or ()) != 1 or not (completion.choices and completion.choices[0].message):
-        raise Failed("malformed_reply", "The reply does not have exactly one choice with a message.")
-    return _joined([completion])
+def from_completion(body: bytes) -> ModelTurn:
+    completion = _decode_completion(body)
+    choices = completion.choices or []
+    if len(choices) != 1 or not choices[0].message:
+        raise AttemptFailed("malformed_reply", "The reply does not have exactly one choice with a message.")
+    return _join_chunks([completion])
 
 
-def from_stream(body: bytes) -> Turn:
-    payloads = [line.removeprefix(b"data:").strip() for line in body.splitlines() if line.startswith(b"data:")]
-    chunks = [_completion(payload) for payload in payloads if payload not in (DONE, b"")]
-    if payloads[-1:] != [DONE] or payloads.count(DONE) > 1:
-        raise Failed(
+def from_stream(body: bytes) -> ModelTurn:
+    payloads = sse.stream_data(body)
+    chunks = [_decode_completion(payload) for payload in payloads if payload not in (sse.DONE, b"")]
+    if payloads.count(sse.DONE) != 1 or payloads[-1] != sse.DONE:
+        raise AttemptFailed(
             "stream_unfinished",
             f"The stream has {len(chunks)} chunks and does not end in one [DONE]. "
             "Look for a worker that died, or a proxy that cuts or rewrites streams.",
         )
-    return _joined(chunks)
+    return _join_chunks(chunks)
 
 
 def model_names(body: bytes) -> list[str]:
-    return [model.id for model in _decode(body, _Models, "a list of models").data]
+    return [model.id for model in _decode(body, _WireModels, "a list of models").data]
 
 
-def from_response(body: bytes) -> Turn:
-    response = _decode(body, _Response, "a Responses API object")
+def from_response(body: bytes) -> ModelTurn:
+    response = _decode(body, _WireResponse, "a Responses API object")
 
     def text_of(kind: str) -> str:
-        items = (item for item in response.output if item.type == kind)
-        return "".join(part.text or "" for item in items for part in item.content or item.summary or ())
+        return "".join(item.text() for item in response.output if item.type == kind)
 
-    status = (response.incomplete_details or _Incomplete()).reason or response.status
-    usage = response.usage or _ResponseUsage()
-    return Turn(
+    status = (response.incomplete_details or _WireIncomplete()).reason or response.status
+    usage = response.usage or _WireResponseUsage()
+    return ModelTurn(
         id=response.id or "",
         model=response.model or "",
         content=text_of("message"),
         reasoning=text_of("reasoning"),
-        finish_reason={"completed": "stop", "max_output_tokens": "length"}.get(status, status),
+        finish_reason=_FINISH_REASONS.get(status, status),
         prompt_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,
-        reasoning_tokens=(usage.output_tokens_details or _Details()).reasoning_tokens,
+        reasoning_tokens=(usage.output_tokens_details or _WireTokenDetails()).reasoning_tokens,
     )
 
 
-def _completion(text: bytes) -> _Completion:
-    completion = _decode(text, _Completion, "a chat completion")
+def _decode_completion(text: bytes) -> _WireCompletion:
+    completion = _decode(text, _WireCompletion, "a chat completion")
     if completion.error is not None:
-        raise Failed("server_error", f"The server sent an error with HTTP 200: {quoted(str(completion.error), 200)}.")
+        raise AttemptFailed(
+            "server_error", f"The server sent an error with HTTP 200: {quoted(str(completion.error), 200)}."
+        )
     return completion
 
 
-def _joined(chunks: list[_Completion]) -> Turn:
+def _join_chunks(chunks: list[_WireCompletion]) -> ModelTurn:
+    """A reply that was not streamed counts as a stream of one chunk."""
     choices = [choice for chunk in chunks for choice in chunk.choices or ()]
-    messages = [choice.message or choice.delta or _Message() for choice in choices]
-    usage = next((chunk.usage for chunk in reversed(chunks) if chunk.usage), _Usage())
-    return Turn(
+    messages = [choice.message or choice.delta or _WireMessage() for choice in choices]
+    usage = next((chunk.usage for chunk in reversed(chunks) if chunk.usage), _WireUsage())
+    return ModelTurn(
         id=next((chunk.id for chunk in chunks if chunk.id), ""),
         model=next((chunk.model for chunk in chunks if chunk.model), ""),
         fingerprint=next((chunk.system_fingerprint for chunk in chunks if chunk.system_fingerprint), ""),
         content="".join(message.content or "" for message in messages),
         reasoning="".join(message.reasoning or message.reasoning_content or "" for message in messages),
-        calls=_calls(messages),
+        calls=_join_calls(messages),
         finish_reason=next((choice.finish_reason for choice in reversed(choices) if choice.finish_reason), None),
         prompt_tokens=usage.prompt_tokens,
         output_tokens=usage.completion_tokens,
         reasoning_tokens=(usage.completion_tokens_details or usage).reasoning_tokens,
-        cached_tokens=(usage.prompt_tokens_details or _Details()).cached_tokens,
+        cached_tokens=(usage.prompt_tokens_details or _WireTokenDetails()).cached_tokens,
     )
 
 
-def _calls(messages: list[_Message]) -> tuple[ToolCall, ...]:
+def _join_calls(messages: list[_WireMessage]) -> tuple[ToolCall, ...]:
+    """A stream sends each call in pieces, which share an index."""
     calls: dict[int, ToolCall] = {}
     for message in messages:
         for place, piece in enumerate(message.tool_calls or ()):
             index = place if piece.index is None else piece.index
-            before, function = calls.get(index, ToolCall("", "", "")), piece.function or _Function()
+            so_far = calls.get(index, ToolCall(id="", name="", arguments=""))
+            function = piece.function or _WireFunction()
             calls[index] = ToolCall(
-                before.id or piece.id or "",
-                before.name or function.name or "",
-                before.arguments + (function.arguments or ""),
+                id=so_far.id or piece.id or "",
+                name=so_far.name or function.name or "",
+                arguments=so_far.arguments + (function.arguments or ""),
             )
     return tuple(calls.values())

@@ -1,4 +1,8 @@
-"""Runs the site's own commands: argument lists, no shell, each with a deadline."""
+"""Runs the site's own commands: argument lists, no shell, each with a time limit.
+
+A command is a query, which only looks, or an action, which changes the site. An interruption kills a query at once,
+and lets an action finish. Either way, a failure is in the result and is not raised.
+"""
 
 from __future__ import annotations
 
@@ -13,92 +17,122 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from markertrace.plans.recording.events import Ran, Started
+from markertrace.plans.recording.events import CommandResult, ProcessStarted
 
-KEPT_OUTPUT = 16 << 10
-#: For a command that is under way at Ctrl-C. One that is cut short may act later, against the restoration.
+#: Of a longer output, the end is kept.
+MAX_OUTPUT_BYTES = 16 << 10
+#: How long an action may go on after an interruption. One that is cut short may act later, against the restoration.
 GRACE_S = 30
-_POLL_S, _DYING_S = 0.02, 10
+_POLL_S = 0.02
+#: How long a process may take to go after SIGKILL.
+_MAX_DYING_S = 10
+
+OnStart = Callable[[ProcessStarted], None]
 
 
-async def run_command(
+async def run_query(
+    what: str, argv: Sequence[str], timeout_s: float, folder: Path, output: IO[bytes] | None = None
+) -> CommandResult:
+    """`output` gets all that the command prints."""
+    with contextlib.nullcontext(output) if output else _output_file(in_memory=True) as file:
+        return await _run(what, argv, timeout_s, folder, file, grace_s=0)
+
+
+async def run_action(
+    what: str, argv: Sequence[str], timeout_s: float, folder: Path, on_start: OnStart | None = None
+) -> CommandResult:
+    # An action may leave a server running, whose output would go on filling a file in memory.
+    with _output_file(in_memory=False) as file:
+        return await _run(what, argv, timeout_s, folder, file, min(GRACE_S, timeout_s), on_start)
+
+
+async def _run(
     what: str,
     argv: Sequence[str],
-    deadline_s: float,
-    folder: Path | None = None,
-    *,
-    output: IO[bytes] | None = None,
-    started: Callable[[Started], None] | None = None,
-) -> Ran:
-    """Failure is in the result. With `started` it is an action, which an interruption lets finish."""
-    with contextlib.ExitStack() as stack:
-        sink = output or stack.enter_context(_scratch(in_memory=started is None))
-        try:
-            # In a session of its own, so that Ctrl-C reaches neither it nor a server that it leaves running.
-            process = subprocess.Popen(
-                argv, cwd=folder, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
-            )
-        except (OSError, ValueError) as error:
-            return Ran(what, f"could not be started ({getattr(error, 'strerror', error)})", "")
-        if started:
-            started(Started(what, process.pid, ticks_of(process.pid)))
-        try:
-            code = await _wait(process, deadline_s)
-        except asyncio.CancelledError:
-            await _wait(process, min(GRACE_S, deadline_s) if started else 0)
-            raise
-        size = os.fstat(sink.fileno()).st_size
-        text = os.pread(sink.fileno(), KEPT_OUTPUT, max(size - KEPT_OUTPUT, 0)).decode(errors="replace").strip()
-    problem = f"did not end in {deadline_s:.3g} s" if code is None else f"exited with {code}" if code else None
-    return Ran(what, problem, text)
+    timeout_s: float,
+    folder: Path,
+    output: IO[bytes],
+    grace_s: float,
+    on_start: OnStart | None = None,
+) -> CommandResult:
+    try:
+        # In a session of its own, so that Ctrl-C reaches neither it nor a server that it leaves running.
+        process = subprocess.Popen(
+            argv, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
+    except (OSError, ValueError) as error:
+        return CommandResult(what, f"could not be started ({getattr(error, 'strerror', error)})", "")
+    if on_start:
+        on_start(ProcessStarted(what, process.pid, start_ticks(process.pid)))
+    try:
+        exit_code = await _wait_or_kill(process, timeout_s)
+    except asyncio.CancelledError:
+        await _wait_or_kill(process, grace_s)
+        raise
+    problem = None
+    if exit_code is None:
+        problem = f"did not end in {timeout_s:.3g} s"
+    elif exit_code != 0:
+        problem = f"exited with {exit_code}"
+    return CommandResult(what, problem, _end_of(output))
 
 
-async def _wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:
-    deadline = time.monotonic() + seconds
+async def _wait_or_kill(process: subprocess.Popen[bytes], timeout_s: float) -> int | None:
+    """The exit code, or None if the process had to be killed."""
+    deadline = time.monotonic() + timeout_s
     while process.poll() is None and time.monotonic() < deadline:
         await asyncio.sleep(_POLL_S)
     if process.returncode is not None:
         return process.returncode
-    _signal_group(process.pid, signal.SIGKILL)
+    _kill_group(process.pid)
     process.wait()
     return None
 
 
+def _end_of(output: IO[bytes]) -> str:
+    size = os.fstat(output.fileno()).st_size
+    end = os.pread(output.fileno(), MAX_OUTPUT_BYTES, max(size - MAX_OUTPUT_BYTES, 0))
+    return end.decode(errors="replace").strip()
+
+
 @contextlib.contextmanager
-def _scratch(in_memory: bool) -> Iterator[IO[bytes]]:
-    """Never a pipe: a server that inherited one would hold us up, and die of it once we are gone."""
+def _output_file(in_memory: bool) -> Iterator[IO[bytes]]:
+    """A nameless file. It is never a pipe: a server that inherited one would hold us up, and die once we are gone."""
     with contextlib.ExitStack() as stack:
         try:
             if in_memory and hasattr(os, "memfd_create"):
                 file: IO[bytes] = stack.enter_context(open(os.memfd_create("output"), "w+b"))
             else:
                 file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
-                file.write(b"\n")
+                file.write(b"\n")  # finds out now whether the disk is full
         except OSError:  # a full disk must not fail the command that restores the server
             file = stack.enter_context(open(os.devnull, "w+b"))
         yield file
 
 
-def ticks_of(pid: int) -> str | None:
+def start_ticks(pid: int) -> str | None:
     """When a live process started, by the kernel's clock. None if it is gone, or where there is no /proc."""
     try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        stat = Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return None
-    return None if state == "Z" else fields[18]
+    # proc(5) counts the fields from 1. The second is the program's name in brackets, and may hold anything.
+    fields = dict(enumerate(stat.rpartition(")")[2].split(), start=3))
+    state, start_time = fields[3], fields[22]
+    return None if state == "Z" else start_time
 
 
-async def end_orphan(orphan: Started, grace_s: float) -> None:
-    """For a process that a killed run left behind."""
-    deadline = time.monotonic() + grace_s
-    while orphan.ticks and ticks_of(orphan.pid) == orphan.ticks:
-        if time.monotonic() >= deadline + _DYING_S:
+async def end_orphan(orphan: ProcessStarted, grace_s: float) -> None:
+    """Wait for a process that a killed run left behind, and kill it after `grace_s`."""
+    kill_at = time.monotonic() + grace_s
+    while orphan.ticks and start_ticks(orphan.pid) == orphan.ticks:
+        if time.monotonic() >= kill_at + _MAX_DYING_S:
             return
-        if time.monotonic() >= deadline:
-            _signal_group(orphan.pid, signal.SIGKILL)
+        if time.monotonic() >= kill_at:
+            _kill_group(orphan.pid)
         await asyncio.sleep(0.1)
 
 
-def _signal_group(pid: int, number: int) -> None:
+def _kill_group(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, number)
+        os.killpg(pid, signal.SIGKILL)

@@ -1,26 +1,41 @@
-"""The lines of journal.jsonl. All that a bundle says about a run is worked out from these."""
+"""The lines of journal.jsonl. All that a bundle says about a run is worked out from these.
+
+Tags and field names are stored, so they never change. Class names may.
+"""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from markertrace.format.anvil import ANVIL
 from markertrace.plans.api.keys import Redactor
 from markertrace.plans.qualification.results import Qualification
 
-Status = Literal["passed", "failed", "unverified", "waived"]
+Mode = Literal["attach", "swap", "cpu"]
+PhaseName = Literal[
+    "before", "stop-incumbent", "start-candidate", "inspect", "send", "inspect-again", "restore", "seal"
+]  # fmt: skip
+CheckStatus = Literal["passed", "failed", "unverified", "waived"]
+#: Of the swap.
+Moment = Literal["before", "after"]
 
 
 class _Event(msgspec.Struct, tag_field="event", kw_only=True):
-    """Each kind states its own tag. Stored journals have that tag, so it never changes."""
-
     at: str = ""
 
+    def redacted(self, redactor: Redactor) -> Self:
+        """This event, with the key taken out of any command's output in it."""
+        return self
 
-class Begun(_Event, tag="begun"):
-    mode: Literal["attach", "swap", "cpu"]
+
+# The run as a whole.
+
+
+class RunStarted(_Event, tag="begun"):
+    mode: Mode
     labels: list[str]
     schema: str = "markertrace-journal/1"
 
@@ -28,44 +43,68 @@ class Begun(_Event, tag="begun"):
 class Phase(_Event, tag="phase"):
     """Written before the phase begins."""
 
-    name: Literal["before", "stop-incumbent", "start-candidate", "inspect", "send", "inspect-again", "restore", "seal"]
+    name: PhaseName
 
 
-class Started(_Event, tag="started"):
-    """A process of ours. `ticks` tells it from a later one with the same id."""
+class Check(_Event, tag="check"):
+    """One thing that was checked about a server or a case. One that failed fails the run."""
+
+    name: str
+    status: CheckStatus
+    detail: str
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "failed"
+
+
+class RunNote(_Event, tag="noted"):
+    """A remark for the bundle's README."""
+
+    text: str
+
+
+class RunStopped(_Event, tag="stopped"):
+    """Why the run ended early."""
+
+    code: str
+    message: str
+
+
+# Processes.
+
+
+class ProcessStarted(_Event, tag="started"):
+    """A process that the run started, recorded so that it can be ended after a kill."""
 
     what: str
     pid: int
+    #: Its start time by the kernel's clock, which tells it from a later process with the same id.
     ticks: str | None
 
 
-class Ran(_Event, tag="ran"):
-    """One of the site's commands ended."""
+class CommandResult(_Event, tag="ran"):
+    """One of the site's commands ended. `problem` is None if it succeeded."""
 
     what: str
     problem: str | None
     command_output: str
 
-    def redacted(self, redactor: Redactor) -> Ran:
-        """A site's command may print its environment or its arguments."""
-        return msgspec.structs.replace(self, command_output=redactor.in_command_text(self.command_output))
+    def redacted(self, redactor: Redactor) -> Self:
+        return replace(self, command_output=redactor.in_command_text(self.command_output))
 
 
-class Check(_Event, tag="check"):
-    """One that failed fails the run."""
-
-    name: str
-    status: Status
-    detail: str
+# Servers.
 
 
-class Seen(_Event, tag="seen"):
-    """The candidate, as far as it could be inspected. None is not known."""
+class CandidateFacts(_Event, tag="seen"):
+    """What the first inspection learnt about the candidate. None stands for not known."""
 
     model: str | None = None
     images: list[str] = []
     format: str | None = None
     ranks: int | None = None
+    #: The type of device that its selftest ran on.
     selftest: str | None = None
     revision: str | None = None
     topology: dict[str, int | bool] = {}
@@ -78,8 +117,50 @@ class Seen(_Event, tag="seen"):
         return self.detail == "steps" or self.format == ANVIL
 
 
-class Marked(_Event, tag="marked"):
-    """On marker-trace/v1: how many request_start lines the log had before this request, and their hash."""
+class CandidateStopped(_Event, tag="vacated"):
+    """candidate.stop has run. With no problem, the candidate is gone."""
+
+    problem: str | None
+    #: The candidate may be what answers at the incumbent's address.
+    in_the_way: bool = False
+
+
+class SmokeResult(msgspec.Struct):
+    passed: bool
+    detail: str
+    file: str | None
+    http_status: int | None = None
+
+
+class IncumbentState(_Event, tag="incumbent"):
+    """The server that a swap displaces, as it was before the swap or after it."""
+
+    when: Moment
+    ready: bool
+    #: From the server itself: its models and its version.
+    served: list[str]
+    engine: dict[str, int] | None
+    #: Each of these three is None where the swap file has no such command.
+    identity: CommandResult | None
+    admission: CommandResult | None
+    resources: CommandResult | None
+    config_files: list[dict[str, str | None]]
+    smoke: SmokeResult | None
+
+    def redacted(self, redactor: Redactor) -> Self:
+        return replace(
+            self,
+            identity=self.identity and self.identity.redacted(redactor),
+            admission=self.admission and self.admission.redacted(redactor),
+            resources=self.resources and self.resources.redacted(redactor),
+        )
+
+
+# Requests. `number` counts them from 1.
+
+
+class LogCheckpoint(_Event, tag="marked"):
+    """For marker-trace/v1: how many request_start lines the log had before this request, and their hash."""
 
     number: int
     starts: int
@@ -87,16 +168,19 @@ class Marked(_Event, tag="marked"):
 
 
 class Sending(_Event, tag="sending"):
-    """On disk before the first byte goes out. It counts against the limit whatever happens next."""
+    """A request is about to go out. It counts against the limit whatever happens next."""
 
     number: int
     name: str
     request_id: str
     file: str
+    #: It asks for token ids, so its reply can be reconciled with a trace.
     traced: bool
 
 
 class Replied(_Event, tag="replied"):
+    """A request has ended. `problem` says why there is no usable reply."""
+
     number: int
     http_status: int | None
     elapsed_s: float
@@ -106,85 +190,47 @@ class Replied(_Event, tag="replied"):
     choices: int
 
 
-class Untraced(_Event, tag="untraced"):
+class TraceGap(_Event, tag="untraced"):
     """Why the excerpt lacks all or part of an answered request's trace."""
 
     number: int
     why: str
 
 
-class Judged(_Event, tag="judged"):
+class AnswerChecked(_Event, tag="judged"):
+    """Whether a case got its right answer. None if it has none, or if answers are waived."""
+
     name: str
     right_answer: bool | None
 
 
-class Examined(_Event, tag="examined"):
-    """What a plan's suites found, as far as they got."""
-
-    qualification: Qualification
-
-
-class Skipped(_Event, tag="skipped"):
+class CaseSkipped(_Event, tag="skipped"):
     name: str
     why: str
 
 
-class Noted(_Event, tag="noted"):
-    text: str
+class QualificationDone(_Event, tag="examined"):
+    """What a plan's gates found, as far as they got."""
 
-
-class Stopped(_Event, tag="stopped"):
-    """Why the run ended early."""
-
-    code: str
-    message: str
-
-
-class Vacated(_Event, tag="vacated"):
-    """What was seen after candidate.stop. With no problem, the candidate is gone."""
-
-    problem: str | None
-    #: The candidate may be what answers at the incumbent's address.
-    in_the_way: bool = False
-
-
-class Smoke(msgspec.Struct):
-    passed: bool
-    detail: str
-    file: str | None
-    http_status: int | None = None
-
-
-class Incumbent(_Event, tag="incumbent"):
-    when: Literal["before", "after"]
-    ready: bool
-    #: From the server itself: its models and its version.
-    served: list[str]
-    engine: dict[str, int] | None
-    #: Each of these is None where the swap file has no such command.
-    identity: Ran | None
-    admission: Ran | None
-    resources: Ran | None
-    config_files: list[dict[str, str | None]]
-    smoke: Smoke | None
+    qualification: Qualification
 
 
 Event = (
-    Begun
+    RunStarted
     | Phase
-    | Started
-    | Ran
     | Check
-    | Seen
-    | Marked
+    | RunNote
+    | RunStopped
+    | ProcessStarted
+    | CommandResult
+    | CandidateFacts
+    | CandidateStopped
+    | IncumbentState
+    | LogCheckpoint
     | Sending
     | Replied
-    | Untraced
-    | Judged
-    | Examined
-    | Skipped
-    | Noted
-    | Stopped
-    | Vacated
-    | Incumbent
+    | TraceGap
+    | AnswerChecked
+    | CaseSkipped
+    | QualificationDone
 )

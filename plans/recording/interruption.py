@@ -5,47 +5,51 @@ from __future__ import annotations
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+T = TypeVar("T")
 
 
 class Interruption:
     """A context manager for the main thread. Inside it, only what is awaited through `allow` can be interrupted."""
 
     def __init__(self) -> None:
-        self.name: str | None = None
-        self._cancel: Callable[[], object] | None = None
-        self._handlers: dict[signal.Signals, Any] = {}
+        #: Of the first signal that came. Later ones are ignored.
+        self.signal_name: str | None = None
+        self._cancel_work: Callable[[], object] | None = None
+        self._previous_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Interruption:
-        # A signal that the caller ignores, as nohup does, stays ignored.
-        wanted = [number for number in _SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in wanted}
+        for number in _SIGNALS:
+            # A signal that the caller ignores, as nohup does, stays ignored.
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                self._previous_handlers[number] = signal.signal(number, self._on_signal)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._handlers.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
-    def _on_signal(self, number: int, frame: object) -> None:
-        if self.name is None:
-            self.name = signal.Signals(number).name
-            if self._cancel:
-                self._cancel()
-
-    def check(self) -> None:
-        """For work that blocks, and so cannot be cancelled from outside."""
-        if self.name:
-            raise asyncio.CancelledError
-
-    async def allow(self, work: Awaitable[None]) -> None:
-        """Raises CancelledError if a signal came before the work was done."""
-        task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
-        self._cancel = lambda: loop.call_soon_threadsafe(task.cancel)
-        if self.name:
+    async def allow(self, work: Awaitable[T]) -> T:
+        """Await `work`. Raises CancelledError if a signal came before it was done."""
+        task = asyncio.ensure_future(work)
+        loop = asyncio.get_running_loop()
+        self._cancel_work = lambda: loop.call_soon_threadsafe(task.cancel)
+        if self.signal_name:
             task.cancel()
         try:
-            await task
+            return await task
         finally:
-            self._cancel = None
+            self._cancel_work = None
+
+    def raise_if_signalled(self) -> None:
+        """For work that blocks the event loop, and so cannot be cancelled from outside."""
+        if self.signal_name:
+            raise asyncio.CancelledError
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self.signal_name is None:
+            self.signal_name = signal.Signals(number).name
+            if self._cancel_work:
+                self._cancel_work()

@@ -1,149 +1,209 @@
-"""The bundle while it is being written: its files, and a journal that survives a kill."""
+"""The bundle while it is being written: its files, and a journal that survives a kill.
+
+There are two ways to write, because the disk may fill. What is about to be done must be on disk first, so
+`record_before` and `write_file` raise. What has happened already must not stop a restoration, so `record_after` and
+`write_or_defer` hold it in memory until there is room.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
-import fcntl
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from markertrace.bundles.layout import JOURNAL
-from markertrace.bundles.manifest import member
+from markertrace import files
+from markertrace.bundles import layout
+from markertrace.bundles.manifest import member, read_index
 from markertrace.errors import Refused
 from markertrace.plans.api.keys import Redactor
-from markertrace.plans.recording.events import Event, Incumbent, Phase, Ran
+from markertrace.plans.recording.events import (
+    CandidateFacts,
+    Event,
+    Mode,
+    Phase,
+    PhaseName,
+    Replied,
+    RunStarted,
+    Sending,
+)
 
-#: Given up when the disk fills, so that the bundle can still say what happened.
-RESERVE, RESERVE_BYTES = ".reserve", 4 << 20
-PARTIAL = ".partial"
+#: A file that only takes up room. It is given up when the disk fills, so that the bundle can still be sealed.
+RESERVE = ".reserve"
+RESERVE_BYTES = 4 << 20
+
 E = TypeVar("E")
 
 
+class Analyzable(NamedTuple):
+    """A request that asked for token ids and got a whole reply."""
+
+    number: int
+    request_file: str
+    response_file: str
+    choices: int
+
+
 class Journal:
-    """One process holds it at a time. With `key`, that text is kept out of everything written."""
+    """One process holds it at a time. `key` is kept out of everything written, and `watcher` sees each new event."""
 
-    def __init__(self, folder: Path, key: str | None = None, watcher: Callable[[Event], None] = lambda _: None) -> None:
-        self.folder, self.events = folder, list[Event]()
-        self._redactor, self._watcher = Redactor(key), watcher
-        self._unwritten: list[bytes] = []
-        self.unsaved: dict[str, bytes] = {}
-        self._detached = False
-        self._descriptor = os.open(folder / JOURNAL, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o666)
+    def __init__(self, folder: Path, key: str | None = None, watcher: Callable[[Event], None] | None = None) -> None:
+        self.folder = folder
+        self.events: list[Event] = []
+        #: Files that are not on disk, by name.
+        self.deferred_files: dict[str, bytes] = {}
+        self._deferred_lines: list[bytes] = []
+        self._redactor = Redactor(key)
+        self._watcher = watcher
+        self._in_memory = False
+        self._size = 0
+        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        self._descriptor = os.open(folder / layout.JOURNAL, flags, 0o666)
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._descriptor)
-            raise Refused(
-                f"The run in {folder} is still going. Stop it with Ctrl-C, and it restores by itself."
-            ) from None
-        self._read()
-
-    def _read(self) -> None:
-        content = member(self.folder, JOURNAL).read_bytes()
-        self._size = content.rfind(b"\n") + 1  # a last line that a kill tore is written over
-        try:
-            self.events = msgspec.json.Decoder(Event).decode_lines(content[: self._size])
-        except (msgspec.MsgspecError, ValueError) as error:
+            self._lock()
+            self._load()
+        except Refused:
             self.close()
-            raise Refused(f"{self.folder / JOURNAL} is damaged: {error}. Restore the server by hand.") from None
+            raise
 
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def detach(self) -> None:
-        """Keep later events and files in memory only: the bundle is sealed."""
-        self._detached = True
+    # What it holds.
+
+    def events_of(self, kind: type[E]) -> list[E]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def first(self, kind: type[E]) -> E | None:
+        return next((event for event in self.events if isinstance(event, kind)), None)
+
+    def last(self, kind: type[E]) -> E | None:
+        return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
+
+    def reached(self, name: PhaseName) -> bool:
+        return any(phase.name == name for phase in self.events_of(Phase))
+
+    @property
+    def mode(self) -> Mode:
+        return self.events_of(RunStarted)[0].mode
+
+    @property
+    def candidate(self) -> CandidateFacts:
+        """Until the candidate has been inspected, nothing in this is known."""
+        return self.first(CandidateFacts) or CandidateFacts()
+
+    def analyzable(self) -> list[Analyzable]:
+        """In the order sent, which is also the order of a receipt's entries."""
+        replies = {replied.number: replied for replied in self.events_of(Replied)}
+        found = []
+        for sending in self.events_of(Sending):
+            replied = replies.get(sending.number)
+            if sending.traced and replied and replied.file and not replied.problem:
+                found.append(Analyzable(sending.number, sending.file, replied.file, max(replied.choices, 1)))
+        return found
+
+    def read_file(self, name: str) -> bytes:
+        return self.deferred_files.get(name) or read_index(self.folder, name)
+
+    # Writing.
+
+    def record_before(self, event: Event) -> None:
+        """Record what is about to be done. If this raises, the event is not in the journal, and must not be done."""
+        line = self._encode(event)
+        self._append([*self._deferred_lines, line])
+        self._remember(line)
+
+    def record_after(self, event: Event) -> None:
+        """Record what has happened. On a full disk, the line goes out with a later one."""
+        line = self._encode(event)
+        self._deferred_lines.append(line)
+        with contextlib.suppress(OSError):
+            self._append(self._deferred_lines)
+        self._remember(line)
+
+    def write_file(self, name: str, content: bytes) -> None:
+        """The file appears whole or not at all, and replaces nothing."""
+        content = self._redactor.in_evidence(content)
+        if self._in_memory:
+            self.deferred_files[name] = content
+            return
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        files.write_synced(path, content, self.folder / layout.PARTIAL)
+
+    def write_or_defer(self, name: str, content: bytes) -> None:
+        """As `write_file`. On a full disk, the file waits for `flush_deferred`."""
+        try:
+            self.write_file(name, content)
+        except OSError:
+            self.deferred_files[name] = content
+
+    def flush_deferred(self) -> None:
+        """Write all that a full disk held up, in the reserved space. Raises OSError if that is not enough."""
+        self.release_space()
+        self._append(self._deferred_lines)
+        for name in list(self.deferred_files):
+            self.write_file(name, self.deferred_files[name])
+            del self.deferred_files[name]
+
+    def continue_in_memory(self) -> None:
+        """For a sealed bundle, which must not change: later events and files do not reach the disk."""
+        self._in_memory = True
 
     def reserve_space(self) -> None:
-        self.write(RESERVE, os.urandom(RESERVE_BYTES))  # zeros would take no room on a compressing disk
+        self.write_file(RESERVE, os.urandom(RESERVE_BYTES))  # zeros would take no room on a compressing disk
 
     def release_space(self) -> None:
         with contextlib.suppress(OSError):
             (self.folder / RESERVE).unlink()
 
-    def all(self, kind: type[E]) -> list[E]:
-        return [event for event in self.events if isinstance(event, kind)]
-
-    def reached(self, phase: str) -> bool:
-        return any(event.name == phase for event in self.all(Phase))
-
-    def commit(self, event: Event) -> None:
-        """For what must be on disk before it is done. If this raises, the event did not happen."""
-        self._flush([*self._unwritten, self._line(event)])
-        self._remember(event)
-
-    def note(self, event: Event) -> None:
-        """For what has happened already. A full disk must not stop a restoration, so this waits for a later write."""
-        self._unwritten.append(self._line(event))
-        with contextlib.suppress(OSError):
-            self._flush(self._unwritten)
-        self._remember(event)
-
-    def write(self, name: str, content: bytes) -> None:
-        """The file appears whole or not at all, and replaces nothing."""
-        if self._detached:
-            self.unsaved[name] = self.scrub(content)
-            return
-        path, partial = self.folder / name, self.folder / PARTIAL
+    def _lock(self) -> None:
         try:
-            path.parent.mkdir(exist_ok=True)
-            if os.path.lexists(path):
-                raise FileExistsError(f"{path} already exists")
-            with partial.open("wb") as file:
-                file.write(self.scrub(content))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.rename(path)
-        finally:
-            partial.unlink(missing_ok=True)
+            files.lock_until_closed(self._descriptor, self.folder / layout.JOURNAL, wait=False)
+        except files.Busy:
+            advice = "Stop it with Ctrl-C, and it restores by itself."
+            raise Refused(f"The run in {self.folder} is still going. {advice}") from None
 
-    def keep(self, name: str, content: bytes) -> None:
-        """As `write`, for evidence in hand. If the disk is full, it waits in memory until `settle`."""
+    def _load(self) -> None:
+        path = member(self.folder, layout.JOURNAL)
+        content = path.read_bytes()
+        self._size = content.rfind(b"\n") + 1  # a last line that a kill tore is written over
         try:
-            self.write(name, content)
-        except OSError:
-            self.unsaved[name] = content
+            self.events = msgspec.json.Decoder(Event).decode_lines(content[: self._size])
+        except (msgspec.MsgspecError, ValueError) as error:
+            raise Refused(f"{path} is damaged: {error}. Restore the server by hand.") from None
 
-    def settle(self) -> None:
-        """Write all that a full disk held up, in the reserved space. Raises if that is not enough."""
-        self.release_space()
-        self._flush(self._unwritten)
-        for name in list(self.unsaved):
-            self.write(name, self.unsaved[name])
-            del self.unsaved[name]
+    def _encode(self, event: Event) -> bytes:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        stamped = msgspec.structs.replace(event.redacted(self._redactor), at=now)
+        return self._redactor.in_evidence(msgspec.json.encode(stamped)) + b"\n"
 
-    def scrub(self, content: bytes) -> bytes:
-        return self._redactor.in_evidence(content)
+    def _remember(self, line: bytes) -> None:
+        """The event is read back from its line, so that this run sees just what a later `restore` would."""
+        event = msgspec.json.decode(line, type=Event)
+        self.events.append(event)
+        if self._watcher:
+            self._watcher(event)
 
-    def _line(self, event: Event) -> bytes:
-        for each in (event.identity, event.admission, event.resources) if isinstance(event, Incumbent) else (event,):
-            if isinstance(each, Ran):
-                each.command_output = self._redactor.in_command_text(each.command_output)
-        event.at = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-        return self.scrub(msgspec.json.encode(event)) + b"\n"
-
-    def _remember(self, event: Event) -> None:
-        self.events.append(msgspec.json.decode(self.scrub(msgspec.json.encode(event)), type=Event))
-        self._watcher(self.events[-1])
-
-    def _flush(self, lines: list[bytes]) -> None:
-        if self._detached:
+    def _append(self, lines: list[bytes]) -> None:
+        """All of the lines reach the disk, or none does."""
+        if self._in_memory:
             return
         content = b"".join(lines)
         try:
             os.ftruncate(self._descriptor, self._size)
-            left = memoryview(content)
-            while left:
-                left = left[os.write(self._descriptor, left) :]
+            unwritten = memoryview(content)
+            while unwritten:
+                written = os.write(self._descriptor, unwritten)
+                unwritten = unwritten[written:]
             os.fsync(self._descriptor)
         except OSError:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, self._size)
             raise
         self._size += len(content)
-        self._unwritten = []
+        self._deferred_lines = []

@@ -6,12 +6,14 @@ import contextlib
 import os
 import time
 
-from markertrace.plans.recording.events import Event, Phase, Ran, Sending, Stopped
+from markertrace.plans.recording.events import CommandResult, Event, Phase, RunStopped, Sending
 from markertrace.text import printable, shorten
 
-EVERY_S = 10
-_LAST_LINES = 10
-_PHASES = {
+#: The silence after which a wait says what it is waiting for.
+REMINDER_S = 10
+MAX_OUTPUT_LINES = 10
+_STDERR = 2
+_PHASE_TEXT = {
     "before": "Recording the incumbent",
     "stop-incumbent": "Stopping the incumbent",
     "start-candidate": "Starting the server",
@@ -24,25 +26,28 @@ _PHASES = {
 
 class Progress:
     def __init__(self) -> None:
-        self._began = self._last = time.monotonic()
+        self._began = time.monotonic()
+        self._last_said = self._began
 
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Phase) and event.name in _PHASES:
-            self.say(_PHASES[event.name])
+    def show_event(self, event: Event) -> None:
+        if isinstance(event, Phase) and event.name in _PHASE_TEXT:
+            self.say(_PHASE_TEXT[event.name])
         elif isinstance(event, Sending):
             self.say(f"Request {event.number}: {event.name}")
-        elif isinstance(event, Ran) and event.problem:
+        elif isinstance(event, CommandResult) and event.problem:
             self.say(f"{event.what} {event.problem}")
-            for line in event.command_output.splitlines()[-_LAST_LINES:]:
+            for line in event.command_output.splitlines()[-MAX_OUTPUT_LINES:]:
                 self.say(f"  {shorten(line, 300)}")
-        elif isinstance(event, Stopped):
+        elif isinstance(event, RunStopped):
             self.say(f"Stopping: {event.code}")
 
-    def still(self, text: str) -> None:
-        if time.monotonic() - self._last >= EVERY_S:
+    def remind(self, text: str) -> None:
+        """Say this only if nothing has been said for a while, so a wait may call it as often as it likes."""
+        if time.monotonic() - self._last_said >= REMINDER_S:
             self.say(text)
 
     def say(self, text: str) -> None:
-        self._last = time.monotonic()
+        self._last_said = time.monotonic()
+        line = f"[{self._last_said - self._began:4.0f} s] {printable(text)}\n"
         with contextlib.suppress(OSError):  # a terminal that is gone must not stop a restoration
-            os.write(2, f"[{self._last - self._began:4.0f} s] {printable(text)}\n".encode(errors="replace"))
+            os.write(_STDERR, line.encode(errors="replace"))

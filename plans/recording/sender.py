@@ -3,97 +3,112 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import secrets
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
+from markertrace.bundles import layout
 from markertrace.bundles.seal import plain_name
-from markertrace.errors import Refused
+from markertrace.files import indented_json
 from markertrace.plans.api.client import Client, Reply
+from markertrace.plans.api.endpoint import CHAT
+from markertrace.plans.recording.deadline import Deadline
 from markertrace.plans.recording.events import Replied, Sending
+from markertrace.plans.recording.halt import Halt
 from markertrace.plans.recording.journal import Journal
 from markertrace.plans.spec.plan import Limits
 
-CHAT = "/v1/chat/completions"
-
-
-class Halt(Refused):
-    """The run cannot go on. It still restores and seals."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+MAX_NAME_LENGTH = 48
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """One request's two events in the journal, and its reply."""
+
     sending: Sending
     replied: Replied
-    body: Mapping[str, Any]
     reply: Reply
 
 
 class Sender:
-    """The window opens when this is made."""
+    """Sends a plan's requests. The plan's window of time opens when this is made."""
 
     def __init__(self, client: Client, journal: Journal, limits: Limits) -> None:
-        self._client, self._journal, self._limits = client, journal, limits
-        self._closes_at = time.monotonic() + limits.window_s
+        self._client = client
+        self._journal = journal
+        self._limits = limits
+        self._window = Deadline(limits.window_s)
         self._slots = asyncio.Semaphore(limits.concurrency)
-        self._count = len(journal.all(Sending))
-
-    @property
-    def seconds_left(self) -> float:
-        return max(self._closes_at - time.monotonic(), 0)
+        self._count = len(journal.events_of(Sending))
 
     async def send(self, name: str, body: Mapping[str, Any], path: str = CHAT) -> Exchange:
-        """A request that fails is returned like any other. One that asks for token ids is analyzed."""
+        """A request that fails is returned like any other. One that the limits forbid raises Halt."""
         async with self._slots:
-            content = json.dumps(body, indent=2).encode() + b"\n"
-            sending = self._record(name, content, traced=bool(body.get("return_token_ids")))
-            deadline_s = min(self._limits.request_s, self.seconds_left)
-            reply = await self._client.post(path, content, deadline_s, {"X-Request-Id": sending.request_id})
-            return Exchange(sending, self._save(sending, reply), body, reply)
+            self._require_within_limits(name)
+            content = indented_json(body)
+            sending = self._record_request(name, content, traced=bool(body.get("return_token_ids")))
+            timeout_s = self._window.seconds_left(at_most=self._limits.request_s)
+            reply = await self._client.post(path, content, timeout_s, {"X-Request-Id": sending.request_id})
+            return Exchange(sending, self._record_reply(sending, reply), reply)
 
-    def _record(self, name: str, content: bytes, traced: bool) -> Sending:
+    def _require_within_limits(self, name: str) -> None:
         if self._count >= self._limits.requests:
             raise Halt("request_limit", f"{name} was not sent: the plan allows {self._limits.requests} requests.")
-        if not self.seconds_left:
+        if self._window.has_passed:
             raise Halt("window_closed", f"{name} was not sent: the window of {self._limits.window_s:g} s has closed.")
-        number, plain = self._count + 1, plain_name(name)[:48]
-        file = f"requests/{number:03d}-{plain}.json"
-        # Random, so that no other client's request can share it.
-        sending = Sending(number, name, f"{plain}.{secrets.token_hex(5)}", file, traced)
-        self._journal.write(file, content)
+
+    def _record_request(self, name: str, content: bytes, traced: bool) -> Sending:
+        number = self._count + 1
+        short_name = plain_name(name)[:MAX_NAME_LENGTH]
+        request_id = f"{short_name}.{secrets.token_hex(5)}"  # random, so that no other client's request can share it
+        sending = Sending(number, name, request_id, f"{layout.REQUESTS}/{number:03d}-{short_name}.json", traced)
+        self._journal.write_file(sending.file, content)
         try:
-            self._journal.commit(sending)
+            self._journal.record_before(sending)
         except OSError:
-            (self._journal.folder / file).unlink()
+            (self._journal.folder / sending.file).unlink()
             raise
         self._count = number
         return sending
 
-    def _save(self, sending: Sending, reply: Reply) -> Replied:
-        whole = reply.first_object()
-        problem = reply.problem if not reply.ok else None if whole else "the reply is not a JSON object"
-        suffix = "txt" if problem else "sse" if reply.streamed else "json"
-        file = (
-            f"responses/{sending.file.removeprefix('requests/').removesuffix('json')}{suffix}" if reply.body else None
-        )
-        if file:
-            self._journal.keep(file, reply.body)
-        response_id, choices = whole.get("id"), whole.get("choices")
+    def _record_reply(self, sending: Sending, reply: Reply) -> Replied:
+        response = reply.first_object()
+        problem = None
+        if not reply.ok:
+            problem = reply.problem
+        elif not response:
+            problem = "the reply is not a JSON object"
+
+        file = None
+        if reply.body:
+            file = _response_file(sending, reply, usable=problem is None)
+            self._journal.write_or_defer(file, reply.body)
+
+        response_id = response.get("id")
+        choices = response.get("choices")
         replied = Replied(
-            sending.number,
-            reply.status,
-            round(reply.elapsed_s, 3),
-            problem,
-            file,
-            ascii(response_id)[1:-1] if isinstance(response_id, str) else None,
-            len(choices) if isinstance(choices, list) else 1,
+            number=sending.number,
+            http_status=reply.status,
+            elapsed_s=round(reply.elapsed_s, 3),
+            problem=problem,
+            file=file,
+            response_id=_escaped(response_id) if isinstance(response_id, str) else None,
+            choices=len(choices) if isinstance(choices, list) else 1,
         )
-        self._journal.note(replied)
+        self._journal.record_after(replied)
         return replied
+
+
+def _response_file(sending: Sending, reply: Reply, usable: bool) -> str:
+    """It is named after the request's file."""
+    suffix = "txt"
+    if usable:
+        suffix = "sse" if reply.streamed else "json"
+    return f"{layout.RESPONSES}/{PurePosixPath(sending.file).stem}.{suffix}"
+
+
+def _escaped(text: str) -> str:
+    """In ASCII, whatever the server sent."""
+    return ascii(text)[1:-1]

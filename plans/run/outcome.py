@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
 
+from markertrace.analyzers.verdicts.codes import RECONCILED, UNKNOWN
 from markertrace.bundles.replay import Verdicts
-from markertrace.plans.capture.follower import analyzable
 from markertrace.plans.qualification.results import Qualification
 from markertrace.plans.recording.events import (
-    Begun,
+    AnswerChecked,
+    CandidateFacts,
+    CaseSkipped,
     Check,
-    Examined,
-    Judged,
-    Noted,
+    QualificationDone,
     Replied,
-    Seen,
+    RunNote,
+    RunStarted,
+    RunStopped,
     Sending,
-    Skipped,
-    Stopped,
-    Untraced,
+    TraceGap,
 )
 from markertrace.plans.recording.journal import Journal
 from markertrace.plans.run.judged import JudgedChoice, judged_choices
-from markertrace.plans.servers.incumbent import Restoration
+from markertrace.plans.servers.restoration import Restoration
 from markertrace.plans.spec.plan import Plan
 
-NOT_EXERCISED, UNKNOWN = "not exercised", "unknown"
+#: The answer of a run in which no response has the close that the plan asks about.
+NOT_EXERCISED = "not exercised"
 
 
-class Sent(msgspec.Struct):
+class RequestOutcome(msgspec.Struct):
     name: str
     #: Why there is no usable reply.
     problem: str | None
@@ -43,121 +44,153 @@ class Sent(msgspec.Struct):
     trace_problem: str | None = None
 
 
-class Receipted(msgspec.Struct):
+class ReceiptSummary(msgspec.Struct):
     receipt: str
     rules: str
     status: str
     reasons: list[str]
 
 
-class Outcome(msgspec.Struct, tag_field="schema", tag="markertrace-run/1", kw_only=True):
+class RunOutcome(msgspec.Struct, tag_field="schema", tag="markertrace-run/1", kw_only=True):
     plan: str
     status: Literal["passed", "failed"]
     labels: list[str]
     question: str
     answer: str
-    stopped: list[Stopped]
+    stopped: list[RunStopped]
     request_limit: int
-    requests: list[Sent]
-    skipped: list[Skipped]
+    requests: list[RequestOutcome]
+    skipped: list[CaseSkipped]
     #: The plan's own first.
-    receipts: list[Receipted]
-    candidate: Seen | None
+    receipts: list[ReceiptSummary]
+    candidate: CandidateFacts | None
     checks: list[Check]
     restoration: Restoration | None
     notes: list[str]
     qualification: Qualification | None = None
 
 
-def outcome_of(plan: Plan, journal: Journal, receipts: dict[str, Verdicts], restoration: Restoration | None) -> Outcome:
+def outcome_of(
+    plan: Plan, journal: Journal, receipts: dict[str, Verdicts], restoration: Restoration | None
+) -> RunOutcome:
+    """`receipts` are by their files' names, the plan's own first."""
     verdicts = next(iter(receipts.values()), None)
-    requests = list(_requests(journal, verdicts))
-    checks = [*journal.all(Check), *_expectations(plan, requests)]
-    stopped = journal.all(Stopped)
-    qualification = next((each.qualification for each in journal.all(Examined)), None)
-    # Checks judge replies. They use a trace where there is one, and do not depend on it.
-    judged = (
-        qualification is not None and qualification.status != "failed"
-        if plan.checks
-        else verdicts is not None and verdicts.status == "reconciled"
-    )
+    requests = list(_request_outcomes(journal, verdicts))
+    checks = [*journal.events_of(Check), *_check_expectations(plan, requests)]
+    stopped = journal.events_of(RunStopped)
+    skipped = journal.events_of(CaseSkipped)
+    unreached = _unreached_cases(plan, requests, skipped)
+    done = journal.first(QualificationDone)
+    qualification = done.qualification if done else None
+
     passed = (
         not stopped
-        and all(check.status != "failed" for check in checks)
-        and judged
+        and not any(check.failed for check in checks)
+        and _work_succeeded(plan, verdicts, qualification)
         and (restoration is None or restoration.acceptable)
     )
-    handled = {each.name for each in requests} | {each.name for each in journal.all(Skipped)}
-    never = [Skipped(case.name, "the run had stopped") for case in plan.cases if case.name not in handled]
-    return Outcome(
+    if plan.cases:
+        answer = _answer_from_closes(plan, requests, cut_short=bool(unreached))
+    else:
+        answer = _answer_from_gates(passed, qualification, journal)
+    return RunOutcome(
         plan=plan.name,
         status="passed" if passed else "failed",
-        labels=journal.all(Begun)[0].labels,
+        labels=journal.events_of(RunStarted)[0].labels,
         question=plan.question,
-        answer=_answer(plan, requests, bool(never)) if plan.cases else _verdict(passed, qualification, journal),
+        answer=answer,
         stopped=stopped,
         request_limit=plan.limits.requests,
         requests=requests,
-        skipped=[*journal.all(Skipped), *never],
-        receipts=[Receipted(name, each.rules, each.status, _codes(each)) for name, each in receipts.items()],
-        candidate=next(iter(journal.all(Seen)), None),
+        skipped=skipped + unreached,
+        receipts=[_summarize_receipt(name, receipt) for name, receipt in receipts.items()],
+        candidate=journal.first(CandidateFacts),
         checks=checks,
         restoration=restoration,
-        notes=list(dict.fromkeys(each.text for each in journal.all(Noted))),
+        notes=list(dict.fromkeys(note.text for note in journal.events_of(RunNote))),
         qualification=qualification,
     )
 
 
-def _requests(journal: Journal, verdicts: Verdicts | None) -> Iterator[Sent]:
-    replies = {each.number: each for each in journal.all(Replied)}
-    answers = {each.name: each.right_answer for each in journal.all(Judged)}
-    judged = _by_request(journal, judged_choices(verdicts.requests) if verdicts else [])
-    gaps = {each.number: each.why for each in journal.all(Untraced)}
-    for sending in journal.all(Sending):
+def _work_succeeded(plan: Plan, verdicts: Verdicts | None, qualification: Qualification | None) -> bool:
+    """Cases must be reconciled. Checks judge replies: they use a trace where there is one, and do not depend on it."""
+    if plan.checks:
+        return qualification is not None and qualification.status != "failed"
+    return verdicts is not None and verdicts.status == RECONCILED
+
+
+def _request_outcomes(journal: Journal, verdicts: Verdicts | None) -> Iterator[RequestOutcome]:
+    replies = {replied.number: replied for replied in journal.events_of(Replied)}
+    right_answers = {checked.name: checked.right_answer for checked in journal.events_of(AnswerChecked)}
+    gaps = {gap.number: gap.why for gap in journal.events_of(TraceGap)}
+    judged = _choices_by_number(journal, judged_choices(verdicts.requests) if verdicts else [])
+    for sending in journal.events_of(Sending):
         replied = replies.get(sending.number)
-        problem = replied.problem if replied else "recorded for sending, and the run ended before any reply"
-        yield Sent(
-            sending.name, problem, answers.get(sending.name), judged.get(sending.number, []), gaps.get(sending.number)
+        yield RequestOutcome(
+            name=sending.name,
+            problem=replied.problem if replied else "recorded for sending, and the run ended before any reply",
+            right_answer=right_answers.get(sending.name),
+            judged=judged.get(sending.number, []),
+            trace_problem=gaps.get(sending.number),
         )
 
 
-def _by_request(journal: Journal, entries: Sequence[JudgedChoice]) -> dict[int, list[JudgedChoice]]:
+def _choices_by_number(journal: Journal, choices: list[JudgedChoice]) -> dict[int, list[JudgedChoice]]:
     """A receipt has an entry for each choice, in order. If the counts differ, no entry is put down to a request."""
-    counts = {sending.number: max(replied.choices, 1) for sending, replied in analyzable(journal)}
-    if sum(counts.values()) != len(entries):
+    requests = journal.analyzable()
+    if sum(request.choices for request in requests) != len(choices):
         return {}
-    remaining = iter(entries)
-    return {number: [next(remaining) for _ in range(count)] for number, count in counts.items()}
+    by_number = {}
+    first = 0
+    for request in requests:
+        by_number[request.number] = choices[first : first + request.choices]
+        first += request.choices
+    return by_number
 
 
-def _expectations(plan: Plan, requests: list[Sent]) -> Iterator[Check]:
-    judged = {each.name: each.judged for each in requests}
+def _unreached_cases(plan: Plan, requests: list[RequestOutcome], skipped: list[CaseSkipped]) -> list[CaseSkipped]:
+    reached = {request.name for request in requests} | {case.name for case in skipped}
+    return [CaseSkipped(case.name, "the run had stopped") for case in plan.cases if case.name not in reached]
+
+
+def _check_expectations(plan: Plan, requests: list[RequestOutcome]) -> Iterator[Check]:
+    first_choices = {request.name: request.judged[0] for request in requests if request.judged}
     for case in plan.cases:
-        if case.expect and judged.get(case.name):
-            first = next((close.verdict for close in judged[case.name][0].closes), "absent")
-            detail = f"Its first close was to be {case.expect}, and is {first}."
-            yield Check(f"case {case.name}", "passed" if first == case.expect else "failed", detail)
+        choice = first_choices.get(case.name)
+        if case.expect and choice:
+            found = choice.closes[0].verdict if choice.closes else "absent"
+            detail = f"Its first close was to be {case.expect}, and is {found}."
+            yield Check(f"case {case.name}", "passed" if found == case.expect else "failed", detail)
 
 
-def _answer(plan: Plan, requests: list[Sent], cut_short: bool) -> str:
-    """A request that was not judged, or never sent, may have held the close that the plan asks about."""
-    entries = [entry for request in requests for entry in request.judged]
-    asked = [close for entry in entries for close in entry.closes if plan.close in (None, close.ordinal)]
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in sorted(Counter(c.verdict for c in asked).items()))
-    whole = all(request.judged for request in requests) and all(entry.status == "reconciled" for entry in entries)
-    if whole and not cut_short:
-        return counts or NOT_EXERCISED
-    return f"{UNKNOWN} (so far: {counts})" if any(close.verdict != UNKNOWN for close in asked) else UNKNOWN
+def _answer_from_closes(plan: Plan, requests: list[RequestOutcome], cut_short: bool) -> str:
+    """Counts the verdicts of the closes that the plan asks about, as in "1 forced, 1 sampled"."""
+    choices = [choice for request in requests for choice in request.judged]
+    closes = [close for choice in choices for close in choice.closes]
+    counts = Counter(close.verdict for close in closes if plan.close in (None, close.ordinal))
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
+
+    # A request that was not judged, or never sent, may have held another such close.
+    all_analyzed = all(request.judged for request in requests)
+    all_reconciled = all(choice.status == RECONCILED for choice in choices)
+    if all_analyzed and all_reconciled and not cut_short:
+        return tally or NOT_EXERCISED
+    if counts.keys() - {UNKNOWN}:
+        return f"{UNKNOWN} (so far: {tally})"
+    return UNKNOWN
 
 
-def _verdict(passed: bool, qualification: Qualification | None, journal: Journal) -> str:
-    """A rehearsal and a run that was cut short say nothing either way."""
-    if qualification is None or journal.all(Begun)[0].mode == "cpu":
+def _answer_from_gates(passed: bool, qualification: Qualification | None, journal: Journal) -> str:
+    """Yes or no. A rehearsal, and a run that was cut short before any fault, say nothing either way."""
+    if qualification is None or journal.mode == "cpu":
         return UNKNOWN
-    failed = any(check.has_a_fault for gate in qualification.gates for check in gate.checks)
-    return "yes" if passed else "no" if failed else UNKNOWN
+    if passed:
+        return "yes"
+    any_fault = any(check.has_fault for gate in qualification.gates for check in gate.checks)
+    return "no" if any_fault else UNKNOWN
 
 
-def _codes(verdicts: Verdicts) -> list[str]:
+def _summarize_receipt(name: str, verdicts: Verdicts) -> ReceiptSummary:
     reasons = [*verdicts.reasons, *(reason for request in verdicts.requests for reason in request.reasons)]
-    return list(dict.fromkeys(reason.code for reason in reasons))
+    codes = list(dict.fromkeys(reason.code for reason in reasons))
+    return ReceiptSummary(name, verdicts.rules, verdicts.status, codes)

@@ -1,41 +1,45 @@
-"""Sends a plan's cases, one at a time."""
+"""The work of a plan with cases: it sends them, one at a time."""
 
 from __future__ import annotations
 
-import re
-from typing import Any
+from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, SAMPLED
+from markertrace.plans.api.client import JsonObject
+from markertrace.plans.recording.events import AnswerChecked, CaseSkipped
+from markertrace.plans.recording.halt import Halt
+from markertrace.plans.recording.sender import Exchange
+from markertrace.plans.run.context import RunContext
+from markertrace.plans.spec.plan import PlanCase
 
-from markertrace.plans.recording.events import Judged, Skipped
-from markertrace.plans.recording.sender import Exchange, Halt
-from markertrace.plans.run.context import Session
-from markertrace.plans.servers.incumbent import content_of
-from markertrace.plans.spec.plan import Case
 
-
-async def probe(session: Session) -> None:
+async def send_cases(context: RunContext) -> None:
     sent: list[Exchange] = []
-    previous: Case | None = None
-    for case in session.plan.cases:
-        if case.only_if and (why := _why_not(session, previous, sent)):
-            session.journal.note(Skipped(case.name, why))
+    previous: PlanCase | None = None
+    for case in context.plan.cases:
+        if case.only_if and (why := _why_to_skip(context, previous, sent)):
+            context.journal.record_after(CaseSkipped(case.name, why))
             previous = None
-            continue
-        session.trail.mark()
-        exchange = await session.sender.send(case.name, _body(session, case))
-        if not exchange.replied.problem:
-            session.journal.note(Judged(case.name, _is_right(session, case, exchange)))
-        await session.trail.wait([exchange], session.plan.limits.trace_s)
-        if exchange.replied.problem:
-            raise Halt("request_failed", f"{case.name} failed, and nothing is retried: {exchange.replied.problem}")
-        sent.append(exchange)
-        previous = case
+        else:
+            sent.append(await _send_case(context, case))
+            previous = case
 
 
-def _body(session: Session, case: Case) -> dict[str, Any]:
-    return {
-        **({"model": session.candidate.model} if session.candidate.model else {}),
+async def _send_case(context: RunContext, case: PlanCase) -> Exchange:
+    context.follower.before_sending()
+    exchange = await context.sender.send(case.name, _request_body(context, case))
+    problem = exchange.replied.problem
+    if not problem:
+        context.journal.record_after(AnswerChecked(case.name, _has_right_answer(context, case, exchange)))
+    await context.follower.wait_for([exchange], context.plan.limits.trace_s)
+    if problem:
+        raise Halt("request_failed", f"{case.name} failed, and nothing is retried: {problem}")
+    return exchange
+
+
+def _request_body(context: RunContext, case: PlanCase) -> JsonObject:
+    body: JsonObject = {"model": context.candidate.model} if context.candidate.model else {}
+    return body | {
         "messages": [{"role": "user", "content": case.prompt}],
-        **session.plan.constants.members(),
+        **context.plan.constants.members(),
         **case.settings.members(),
         "stream": False,
         "return_token_ids": True,
@@ -43,22 +47,30 @@ def _body(session: Session, case: Case) -> dict[str, Any]:
     }
 
 
-def _is_right(session: Session, case: Case, exchange: Exchange) -> bool | None:
-    if case.answer is None or session.waive_answers:
+def _has_right_answer(context: RunContext, case: PlanCase, exchange: Exchange) -> bool | None:
+    if case.answer is None or context.waive_answers:
         return None
-    return re.sub(r"\s+", "", content_of(exchange.reply)) == re.sub(r"\s+", "", case.answer)
+    return _without_spaces(exchange.reply.answer_text()) == _without_spaces(case.answer)
 
 
-def _why_not(session: Session, previous: Case | None, sent: list[Exchange]) -> str | None:
-    """A sampled close came under the budget: at the budget, the kernel would have stored to its row."""
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
+def _why_to_skip(context: RunContext, previous: PlanCase | None, sent: list[Exchange]) -> str | None:
+    """Why `only_if = "previous_closed_itself"` does not hold, or None if it does."""
     if previous is None:
         return "the case before it was not sent"
-    judged = session.judge(sent).requests[len(sent) - 1 :]
-    if not judged or judged[0].status != "reconciled":
+    # marker-trace/v1 pairs responses with requests by their order, so the earlier ones are analyzed too.
+    entries = context.reconcile(sent)
+    entry = entries[len(sent) - 1] if len(entries) >= len(sent) else None
+    if entry is None or entry.status != RECONCILED:
         return f"{previous.name} could not be reconciled with its trace"
-    verdicts = {close.verdict for close in judged[0].closes}
-    if verdicts != {"sampled"}:
-        return f"{previous.name} {'was closed by the budget' if 'forced' in verdicts else 'did not close by itself'}"
-    if _is_right(session, previous, sent[-1]) is False:
+    verdicts = {close.verdict for close in entry.closes}
+    if FORCED in verdicts:
+        return f"{previous.name} was closed by the budget"
+    if verdicts != {SAMPLED}:
+        return f"{previous.name} did not close by itself"
+    if _has_right_answer(context, previous, sent[-1]) is False:
         return f"{previous.name} had the wrong answer"
     return None

@@ -1,115 +1,123 @@
-"""Runs a plan's suites on the runner's sender, and gives each attempt the findings of its trace."""
+"""The work of a plan with checks: it runs their gates, and gives each attempt the findings of its trace."""
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.findings.finding import POST_STOP_TAIL
+from markertrace.analyzers.receipts.entry import Entry
+from markertrace.analyzers.verdicts.codes import RECONCILED
 from markertrace.format.records import NATIVE
-from markertrace.plans.api.client import Reply
-from markertrace.plans.api.endpoint import ASK_S
+from markertrace.plans.api.client import JsonObject, Reply
+from markertrace.plans.api.endpoint import CHAT, QUERY_S
 from markertrace.plans.qualification import capacity, preflight, quality
-from markertrace.plans.qualification.examiner import CHAT, Body, Examiner
-from markertrace.plans.qualification.results import GATES, Finding, Gate, Qualification
-from markertrace.plans.qualification.settings import Checks
-from markertrace.plans.recording.events import Examined
-from markertrace.plans.recording.sender import Exchange, Halt
-from markertrace.plans.run.context import Session
+from markertrace.plans.qualification.check_runner import CheckRunner
+from markertrace.plans.qualification.results import GATES, GateResult, Problem, Qualification
+from markertrace.plans.qualification.settings import CheckSettings
+from markertrace.plans.recording.events import QualificationDone
+from markertrace.plans.recording.halt import Halt
+from markertrace.plans.recording.sender import Exchange
+from markertrace.plans.run.context import RunContext
 
-#: Faults of the server that a reply can hide: a tool parser, for one, drops whatever follows the call.
+#: Findings that fail an attempt although its reply looked right. A tool parser, for one, drops what follows the call.
 DISQUALIFYING = ("missing_stop_token", "force_lost", "budget_not_applied", "budget_not_received")
 
 
 @dataclass
-class _Recorded:
-    session: Session
-    token_ids: bool = False
+class _RecordingChannel:
+    """Sends the checks' requests through the run's sender, and remembers those of the current gate."""
+
+    context: RunContext
+    ask_for_token_ids: bool = False
     sent: list[Exchange] = field(default_factory=list)
 
     async def get(self, path: str) -> Reply:
-        return await self.session.client.get(path, ASK_S)
+        return await self.context.client.get(path, QUERY_S)
 
-    async def post(self, name: str, path: str, body: Body) -> Reply:
-        if self.token_ids and path == CHAT and body["max_tokens"] > 1:
+    async def post(self, name: str, path: str, body: JsonObject) -> Reply:
+        if self.ask_for_token_ids and path == CHAT and body["max_tokens"] > 1:
             body = body | {"return_token_ids": True}
-        self.sent.append(exchange := await self.session.sender.send(name, body, path))
+        exchange = await self.context.sender.send(name, body, path)
+        self.sent.append(exchange)
         return exchange.reply
 
 
-async def examine(session: Session) -> None:
-    checks, model = session.plan.checks, session.candidate.model
+async def run_gates(context: RunContext) -> None:
+    checks = context.plan.checks
     assert checks is not None
-    if model is None:
+    if context.candidate.model is None:
         raise Halt("model_unknown", "The server does not list its models. Name one with --model.")
-    channel = _Recorded(session)
-    examiner = Examiner(channel, model, checks.thinking, session.plan.constants.members())
-    result = Qualification(gates=[Gate(name) for name in GATES if getattr(checks, name)])
+    channel = _RecordingChannel(context)
+    runner = CheckRunner(channel, context.candidate.model, checks.thinking, context.plan.constants.members())
+    gates = [GateResult(name) for name in GATES if getattr(checks, name)]
     # The older format has no request ids, so its records cannot be told apart under concurrency.
-    traced = session.candidate.format == NATIVE
+    traced = context.candidate.format == NATIVE
     try:
-        for gate in result.gates:
+        for gate in gates:
+            channel.sent = []
             # Thousands of prompt ids ahead of the first token would be counted in its time.
-            channel.token_ids, channel.sent = traced and gate.name != "capacity", []
-            await _run(examiner, gate, checks)
+            channel.ask_for_token_ids = traced and gate.name != "capacity"
+            await _run_gate(runner, gate, checks)
             if traced:
-                await session.trail.wait(channel.sent, session.plan.limits.trace_s)
-                _attach_findings(gate, channel.sent, session)
+                await context.follower.wait_for(channel.sent, context.plan.limits.trace_s)
+                _attach_findings(gate, _findings_by_request(channel.sent, context))
             gate.finished = True
     finally:
-        for gate in result.gates:
-            if checks.capacity and gate.name == "capacity" and session.candidate.traces_steps:
-                capacity.withdraw_figures(gate, checks.capacity)
-        result.system_fingerprint = examiner.first.fingerprint if examiner.first else ""
-        result.mixed_servers = len(examiner.fingerprints) > 1
-        result.settle(session.waive_answers)
-        session.journal.note(Examined(result))
+        context.journal.record_after(QualificationDone(_conclude(gates, runner, checks, context)))
 
 
-async def _run(examiner: Examiner, gate: Gate, checks: Checks) -> None:
+async def _run_gate(runner: CheckRunner, gate: GateResult, checks: CheckSettings) -> None:
     if gate.name == "preflight" and checks.preflight:
-        await preflight.run(examiner, gate, checks.preflight)
+        await preflight.run(runner, gate, checks.preflight)
     elif gate.name == "capacity" and checks.capacity:
-        await capacity.run(examiner, gate, checks.capacity)
+        await capacity.run(runner, gate, checks.capacity)
     elif checks.quality:
-        await quality.run(examiner, gate, checks.quality)
+        await quality.run(runner, gate, checks.quality)
 
 
-def _attach_findings(gate: Gate, sent: list[Exchange], session: Session) -> None:
-    findings = _findings(sent, session)
-    for attempt in (attempt for check in gate.checks for attempt in check.attempts):
-        found = [finding for exchange in attempt.exchanges for finding in findings.get(exchange.name, ())]
-        faults = [finding for finding in found if finding.code in DISQUALIFYING]
-        # A capacity request is meant to end at its cap.
-        attempt.findings = faults if gate.name == "capacity" else found
-        attempt.failure = attempt.failure or next(iter(faults), None)
+def _conclude(
+    gates: list[GateResult], runner: CheckRunner, checks: CheckSettings, context: RunContext
+) -> Qualification:
+    for gate in gates:
+        if gate.name == "capacity" and checks.capacity and context.candidate.traces_steps:
+            capacity.withdraw_figures(gate, checks.capacity)
+    qualification = Qualification(
+        gates=gates,
+        system_fingerprint=runner.first_turn.fingerprint if runner.first_turn else "",
+        mixed_servers=len(runner.fingerprints) > 1,
+    )
+    qualification.grade(context.waive_answers)
+    return qualification
 
 
-def _findings(sent: list[Exchange], session: Session) -> dict[str, list[Finding]]:
-    """By request name. A request that got HTTP 500 has no response to reconcile, so there the trace alone speaks."""
-    answered = [each for each in sent if each.sending.traced and not each.replied.problem]
-    with tempfile.TemporaryDirectory(prefix="markertrace-") as scratch:
-        log = Path(scratch, "trace.log")
-        log.write_bytes(session.trail.excerpt.startup_log() + session.trail.excerpt.trace_log())
-        entries: list[dict[str, Any]] = []
-        if answered:
-            responses = [Path(scratch, str(each.sending.number)) for each in answered]
-            for path, each in zip(responses, answered, strict=True):
-                path.write_bytes(each.reply.body)
-            requests = [session.journal.folder / each.sending.file for each in answered]
-            receipt = analyze(logs=[log], responses=responses, requests=requests, rules=session.plan.rules)
-            entries += (entry for entry in receipt.entries() if entry["status"] == "reconciled")
-        entries += analyze(logs=[log]).entries()
-    found = {}
-    for each in sent:
-        # A router may give its reply an id of its own, or drop the X-Request-Id that the worker's id is made from.
-        names = {each.sending.request_id, each.replied.response_id}
-        ours = (entry for entry in entries if any(name in (entry["id"] or "") for name in names if name))
-        stated = next(ours, {}).get("findings", ())
-        found[each.sending.name] = [
-            Finding(f["code"], f"{f['message']} {f['next_step']}") for f in stated if f["code"] != POST_STOP_TAIL
-        ]
-    return found
+def _attach_findings(gate: GateResult, findings_by_request: dict[str, list[Problem]]) -> None:
+    for attempt in gate.attempts():
+        findings = [each for exchange in attempt.exchanges for each in findings_by_request.get(exchange.name, ())]
+        disqualifying = [finding for finding in findings if finding.code in DISQUALIFYING]
+        # A capacity request is meant to end at its cap, so the findings about that are no news.
+        attempt.findings = disqualifying if gate.name == "capacity" else findings
+        if disqualifying and not attempt.failure:
+            attempt.failure = disqualifying[0]
+
+
+def _findings_by_request(sent: list[Exchange], context: RunContext) -> dict[str, list[Problem]]:
+    """Where a reply cannot be reconciled, as after HTTP 500, the findings come from the trace alone."""
+    answered = [exchange for exchange in sent if exchange.sending.traced and not exchange.replied.problem]
+    entries = []
+    if answered:
+        entries = [entry for entry in context.reconcile(answered, with_requests=True) if entry.status == RECONCILED]
+    entries += context.entries_from_trace_alone()
+    findings = {}
+    for exchange in sent:
+        if entry := _first_entry_of(exchange, entries):
+            problems = [Problem(fault.code, f"{fault.message} {fault.next_step}") for fault in entry.faults]
+            findings[exchange.sending.name] = problems
+    return findings
+
+
+def _first_entry_of(exchange: Exchange, entries: list[Entry]) -> Entry | None:
+    # A router may give its reply an id of its own, or drop the X-Request-Id that the worker's id is made from.
+    our_ids = [each for each in (exchange.sending.request_id, exchange.replied.response_id) if each]
+    for entry in entries:
+        if entry.id and any(our_id in entry.id for our_id in our_ids):
+            return entry
+    return None

@@ -1,26 +1,20 @@
-"""An outcome in words: for the terminal, and as the bundle's README."""
+"""A run's outcome in words, for the terminal and for the bundle's README."""
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
-from markertrace.bundles import replay
-from markertrace.bundles.manifest import Analysis
+from markertrace.analyzers.verdicts.codes import UNKNOWN, Code
 from markertrace.plans.run.judged import JudgedClose
-from markertrace.plans.run.outcome import NOT_EXERCISED, Outcome, Sent
-from markertrace.plans.servers.incumbent import Restoration
+from markertrace.plans.run.outcome import NOT_EXERCISED, RequestOutcome, RunOutcome
+from markertrace.plans.servers.restoration import Restoration
 from markertrace.text import printable
 
-REHEARSAL, NO_PROMOTION, DIRTY = "rehearsal", "no-promotion", "dirty-source"
-_MOST_REQUESTS = 20
-_MEANINGS = {
-    REHEARSAL: "A rehearsal: real vLLM and a tiny model on the CPU, through Triton's interpreter. It is not CUDA.",
-    NO_PROMOTION: "No promotion: this run does not show that an image may serve.",
-    DIRTY: "The checkout had uncommitted changes, so plan.lock names the source by its hash alone.",
-}
-_FUNCTIONAL = {
+#: Of more requests than this, only those that failed are listed.
+MAX_LISTED_REQUESTS = 20
+_ANSWER_TEXT = {True: "; right answer", False: "; wrong answer", None: ""}
+_FUNCTIONAL_TEXT = {
     "passed": "passed the strict-JSON smoke",
     "regressed": "REGRESSED: the strict-JSON smoke passed before the swap, and fails now",
     "failed_before_and_after": "not shown: the strict-JSON smoke failed both before and after, which is no regression",
@@ -29,108 +23,95 @@ _FUNCTIONAL = {
 }
 
 
-def summary(outcome: Outcome) -> str:
-    return "\n".join(map(printable, _lines(outcome)))
-
-
-def _lines(outcome: Outcome) -> Iterator[str]:
-    yield f"{outcome.plan}: {outcome.status} ({', '.join(outcome.labels) or 'no labels'})"
-    yield f"Question: {outcome.question}"
-    why = " (no response has such a close)" if outcome.answer == NOT_EXERCISED else ""
-    yield f"Answer:   {outcome.answer}{why}"
-    yield from (f"Stopped:  {each.code}: {each.message}" for each in outcome.stopped)
-    yield ""
-    yield f"Requests: {len(outcome.requests)} of at most {outcome.request_limit}"
-    if outcome.qualification:
-        yield from outcome.qualification.lines()
-    else:
-        few = len(outcome.requests) <= _MOST_REQUESTS
-        for request in [each for each in outcome.requests if few or each.problem][:_MOST_REQUESTS]:
-            yield from _request(request)
-    yield from (f"  {each.name}: not sent, because {each.why}" for each in outcome.skipped)
-    for number, each in enumerate(outcome.receipts):
-        reasons = f" ({', '.join(each.reasons)})" if each.reasons else ""
-        yield f"{'Beside it:' if number else 'Analysis:'} {each.status} under {each.rules}{reasons}"
-    if not any(each.code == "gate_failed" for each in outcome.stopped):
-        yield from (f"Failed: {check.name}: {check.detail}" for check in outcome.checks if check.status == "failed")
-    for status, heading in (("unverified", "Not verified"), ("waived", "Waived")):
-        if names := [check.name for check in outcome.checks if check.status == status]:
-            yield f"{heading}: {', '.join(names)}"
+def summary(outcome: RunOutcome) -> str:
+    lines = [*_heading_lines(outcome), "", *_work_lines(outcome), *_receipt_lines(outcome), *_check_lines(outcome)]
     if outcome.restoration:
-        yield from restoration_lines(outcome.restoration)
-
-
-def _request(request: Sent) -> Iterator[str]:
-    closes = [_close(close) for entry in request.judged for close in entry.closes]
-    reasons = [reason for entry in request.judged for reason in entry.reasons]
-    without_closes = "unknown" if reasons else "no close" if request.judged else "answered, not analyzed"
-    answer = {True: "; right answer", False: "; wrong answer", None: ""}[request.right_answer]
-    yield f"  {request.name}: {request.problem or ', '.join(closes) or without_closes}{answer}"
-    if request.trace_problem:
-        yield f"    trace: {request.trace_problem}"
-        # The analyzer sees only the excerpt, so its guess at why that is empty would mislead.
-        reasons = [reason for reason in reasons if reason.code not in ("no_trace", "no_matching_trace")]
-    yield from (f"    {reason.code}: {reason.message}" for reason in reasons)
-    findings = dict.fromkeys(finding.code for entry in request.judged for finding in entry.findings)
-    findings.pop(POST_STOP_TAIL, None)
-    if findings:
-        yield f"    findings: {', '.join(findings)}"
-
-
-def _close(close: JudgedClose) -> str:
-    text = f"index {close.index} {close.verdict}"
-    if isinstance(close.probability, float):
-        anyway = "; the model would have closed there anyway" if close.was_argmax else ""
-        text += f" (p={close.probability:.2g} before the store{anyway})"
-    return text
+        lines += restoration_lines(outcome.restoration)
+    return "\n".join(map(printable, lines))
 
 
 def restoration_lines(restoration: Restoration) -> Iterator[str]:
     if restoration.operational == "not_needed":
         yield "Restoration: not needed; the incumbent was never stopped"
         return
-    unverified = [check.name for check in restoration.checks if check.status == "unverified"]
-    gaps = f" (not verified: {', '.join(unverified)})" if unverified else ""
-    yield f"Operational restoration: {'restored' if restoration.operational == 'restored' else 'FAILED'}{gaps}"
-    yield from (f"  {check.name}: {check.detail}" for check in restoration.checks if check.status == "failed")
-    failures = (f"  {ran.what} {ran.problem}; its output is in restoration.json" for ran in restoration.failed_commands)
-    yield from dict.fromkeys(failures)
-    yield f"Functional acceptance: {_FUNCTIONAL[restoration.functional]}"
+    result = "restored" if restoration.operational == "restored" else "FAILED"
+    if unverified := [check.name for check in restoration.checks if check.status == "unverified"]:
+        result += f" (not verified: {', '.join(unverified)})"
+    yield f"Operational restoration: {result}"
+    for check in restoration.checks:
+        if check.failed:
+            yield f"  {check.name}: {check.detail}"
+    for failure in dict.fromkeys(f"{each.what} {each.problem}" for each in restoration.failed_commands):
+        yield f"  {failure}; its output is in restoration.json"
+    yield f"Functional acceptance: {_FUNCTIONAL_TEXT[restoration.functional]}"
 
 
-def readme(outcome: Outcome, analyses: Sequence[Analysis]) -> str:
-    """Whatever a plan or a server wrote is inside a code block, where it stays text."""
-    parts = [f"# Evidence of one run of `{outcome.plan}`", "## Finding", _block(summary(outcome))]
-    parts += ["## Limits", "\n".join(f"- {limit}" for limit in _limits(outcome))]
-    gaps = [f"{c.name}, {c.status}: {c.detail}" for c in outcome.checks if c.status in ("unverified", "waived")]
-    if gaps or outcome.notes:
-        parts += ["What was not verified, and other notes:", _block("\n".join(map(printable, gaps + outcome.notes)))]
-    parts += [
-        "## Check it",
-        "In this folder, `sha256sum -c SHA256SUMS` checks each file. `manifest.json` gives their roles.",
-    ]
-    for analysis, receipted in zip(analyses, outcome.receipts, strict=True):
-        command = " \\\n  ".join(replay.command_of(analysis))
-        parts += [
-            f"From the root of a markertrace checkout, with nothing installed and `BUNDLE` set to this folder, "
-            f"this repeats `{analysis.receipt}`:",
-            f"```sh\n{command}\n```",
-            f"Expected exit code: {0 if receipted.status == 'reconciled' else 1} ({receipted.status}).",
-        ]
-    if not analyses:
-        parts.append("There is no analysis to repeat: the run got no reply with a trace.")
-    return "\n\n".join(parts) + "\n"
+def _heading_lines(outcome: RunOutcome) -> Iterator[str]:
+    yield f"{outcome.plan}: {outcome.status} ({', '.join(outcome.labels) or 'no labels'})"
+    yield f"Question: {outcome.question}"
+    why = " (no response has such a close)" if outcome.answer == NOT_EXERCISED else ""
+    yield f"Answer:   {outcome.answer}{why}"
+    for stop in outcome.stopped:
+        yield f"Stopped:  {stop.code}: {stop.message}"
 
 
-def _limits(outcome: Outcome) -> Iterator[str]:
-    yield from (_MEANINGS[label] for label in outcome.labels if label in _MEANINGS)
-    yield "It speaks of these requests alone. It gives no rate, and says nothing of earlier ones."
-    if outcome.receipts:
-        yield "Forced means that the budget stored the token. Sampled means only that the budget did not write it."
-        yield "The logs here are an excerpt: headers, selftest receipts and this run's own records."
-    if outcome.candidate and outcome.candidate.traces_steps:
-        yield "Step detail was traced, so no timing here is a measure of performance."
+def _work_lines(outcome: RunOutcome) -> Iterator[str]:
+    yield f"Requests: {len(outcome.requests)} of at most {outcome.request_limit}"
+    if outcome.qualification:
+        yield from outcome.qualification.lines()
+    else:
+        listed = outcome.requests
+        if len(listed) > MAX_LISTED_REQUESTS:
+            listed = [request for request in listed if request.problem][:MAX_LISTED_REQUESTS]
+        for request in listed:
+            yield from _request_lines(request)
+    for case in outcome.skipped:
+        yield f"  {case.name}: not sent, because {case.why}"
 
 
-def _block(text: str) -> str:
-    return textwrap.indent(text, "    ")
+def _receipt_lines(outcome: RunOutcome) -> Iterator[str]:
+    for number, receipt in enumerate(outcome.receipts):
+        heading = "Analysis:" if number == 0 else "Beside it:"
+        reasons = f" ({', '.join(receipt.reasons)})" if receipt.reasons else ""
+        yield f"{heading} {receipt.status} under {receipt.rules}{reasons}"
+
+
+def _check_lines(outcome: RunOutcome) -> Iterator[str]:
+    failures_are_in_heading = any(stop.code == "gate_failed" for stop in outcome.stopped)
+    if not failures_are_in_heading:
+        yield from (f"Failed: {check.name}: {check.detail}" for check in outcome.checks if check.failed)
+    for status, heading in (("unverified", "Not verified"), ("waived", "Waived")):
+        if names := [check.name for check in outcome.checks if check.status == status]:
+            yield f"{heading}: {', '.join(names)}"
+
+
+def _request_lines(request: RequestOutcome) -> Iterator[str]:
+    yield f"  {request.name}: {_request_result(request)}{_ANSWER_TEXT[request.right_answer]}"
+    reasons = [reason for choice in request.judged for reason in choice.reasons]
+    if request.trace_problem:
+        yield f"    trace: {request.trace_problem}"
+        # The analyzer sees only the excerpt, so its guess at why that is empty would mislead.
+        reasons = [reason for reason in reasons if reason.code not in (Code.NO_TRACE, Code.NO_MATCHING_TRACE)]
+    for reason in reasons:
+        yield f"    {reason.code}: {reason.message}"
+    codes = dict.fromkeys(finding.code for choice in request.judged for finding in choice.findings)
+    if faults := [code for code in codes if code != POST_STOP_TAIL]:
+        yield f"    findings: {', '.join(faults)}"
+
+
+def _request_result(request: RequestOutcome) -> str:
+    if request.problem:
+        return request.problem
+    if not request.judged:
+        return "answered, not analyzed"
+    if closes := [_describe_close(close) for choice in request.judged for close in choice.closes]:
+        return ", ".join(closes)
+    return UNKNOWN if any(choice.reasons for choice in request.judged) else "no close"
+
+
+def _describe_close(close: JudgedClose) -> str:
+    text = f"index {close.index} {close.verdict}"
+    if isinstance(close.probability, float):
+        anyway = "; the model would have closed there anyway" if close.was_argmax else ""
+        text += f" (p={close.probability:.2g} before the store{anyway})"
+    return text

@@ -16,7 +16,7 @@ from markertrace.plans.spec.plan import PlanFile
 from markertrace.runtime_patches.patches import catalog
 
 
-class Source(msgspec.Struct, frozen=True):
+class SourceIdentity(msgspec.Struct, frozen=True):
     version: str
     #: None for an installed copy, which has only its hashes.
     revision: str | None
@@ -28,36 +28,49 @@ class Lock(msgspec.Struct, frozen=True, tag_field="schema", tag="markertrace-loc
     plan: str
     plan_sha256: str
     rules: str
-    source: Source
+    source: SourceIdentity
     analyzer_sha256: str
     patches: dict[str, str]
 
 
 def freeze(file: PlanFile) -> Lock:
     if changes := source.uncommitted_files():
-        more = f" and {len(changes) - 1} more" if changes[1:] else ""
+        more = f" and {len(changes) - 1} more" if len(changes) > 1 else ""
         raise Refused(f"The checkout is dirty ({changes[0]}{more}), so no revision names this source. Commit first.")
-    return lock_now(file)
+    return current_lock(file)
 
 
-def lock_now(file: PlanFile) -> Lock:
+def current_lock(file: PlanFile) -> Lock:
     """What `freeze` would write. A dirty checkout is recorded as that."""
-    files_sha256 = source.sha256_of(source.all_files())
-    identity = Source(
-        markertrace.__version__, source.checked_out_revision(), files_sha256, bool(source.uncommitted_files())
+    identity = SourceIdentity(
+        version=markertrace.__version__,
+        revision=source.checked_out_revision(),
+        files_sha256=source.sha256_of(source.all_files()),
+        dirty=bool(source.uncommitted_files()),
     )
-    patches = {patch.name: patch.digest for patch in patches_of(file)}
-    return Lock(file.plan.name, file.sha256, file.plan.rules, identity, analyzer_sha256(), patches)
+    return Lock(
+        plan=file.plan.name,
+        plan_sha256=file.sha256,
+        rules=file.plan.rules,
+        source=identity,
+        analyzer_sha256=analyzer_sha256(),
+        patches={patch.name: patch.digest for patch in patches_of(file)},
+    )
 
 
 def patches_of(file: PlanFile) -> tuple[catalog.Patch, ...]:
-    """A name that is not shipped is a manifest beside the plan."""
-    shipped, wanted = catalog.catalog(), []
+    """The patches that the plan names. A name that is not shipped is a manifest beside the plan."""
+    shipped = catalog.catalog()
+    wanted = []
     for name in file.plan.candidate.patches:
-        if name not in shipped and not (file.path.parent / name).is_file():
-            advice = tomlfiles.nearest(name, shipped)
+        manifest = file.path.parent / name
+        if name in shipped:
+            wanted.append(name)
+        elif manifest.is_file():
+            wanted.append(str(manifest))
+        else:
+            advice = tomlfiles.suggestion(name, shipped)
             raise MarkertraceError(f"{file.path}: candidate.patches has no patch or manifest `{name}`. {advice}")
-        wanted.append(name if name in shipped else str(file.path.parent / name))
     return catalog.select(wanted)
 
 
@@ -69,27 +82,28 @@ def read_lock(path: Path) -> Lock:
 
 
 def require_unchanged(path: Path, frozen: Lock, now: Lock) -> None:
-    if drift := list(_drift(frozen, now)):
+    if changes := list(_changes(frozen, now)):
         raise Refused(
-            f"{path} has drifted: {', '.join(drift)} changed since it was frozen. "
+            f"{path} has drifted: {', '.join(changes)} changed since it was frozen. "
             "Go back to what was reviewed, or move the lock away and freeze again."
         )
 
 
-def _drift(frozen: Lock, now: Lock) -> Iterator[str]:
+def _changes(frozen: Lock, now: Lock) -> Iterator[str]:
     if (frozen.plan, frozen.plan_sha256, frozen.rules) != (now.plan, now.plan_sha256, now.rules):
         yield "the plan"
     if frozen.analyzer_sha256 != now.analyzer_sha256:
         yield "the analyzer"
-    names = sorted({*frozen.patches, *now.patches})
-    yield from (f"the patch {name}" for name in names if frozen.patches.get(name) != now.patches.get(name))
+    for name in sorted({*frozen.patches, *now.patches}):
+        if frozen.patches.get(name) != now.patches.get(name):
+            yield f"the patch {name}"
     if frozen.source.files_sha256 != now.source.files_sha256:
         yield "markertrace's source"
-    elif frozen.source.revision and now.source.revision and not _same_but_for_locks(frozen.source.revision):
+    elif frozen.source.revision and now.source.revision and not _only_locks_changed_since(frozen.source.revision):
         yield "the source revision"
 
 
-def _same_but_for_locks(revision: str) -> bool:
+def _only_locks_changed_since(revision: str) -> bool:
     """Committing a lock for review moves HEAD, and must not void that lock."""
     changed = source.files_changed_since(revision)
     return changed is not None and all(name.endswith(".lock") for name in changed)

@@ -4,108 +4,25 @@ from __future__ import annotations
 
 import getpass
 import os
+import shlex
 import shutil
 import socket
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
 
 import httpx
 import msgspec
-from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from markertrace.errors import MarkertraceError
 from markertrace.plans.api.client import base_url
 from markertrace.plans.api.keys import Redactor
-from markertrace.plans.spec import tomlfiles
+from markertrace.plans.spec.swap import SwapFile
 
-Argv = Annotated[list[str], Meta(min_length=1)]
-#: One argument list, or several to run in turn.
-Steps = Annotated[list[str | Argv], Meta(min_length=1)]
+_SHELL_OPERATORS = {"|", "||", "&&", ";", ">", "2>&1"}
 
 
-class Server(Struct, frozen=True, kw_only=True):
-    endpoint: str
-    start: Steps
-    stop: Steps
-    model: str | None = None
-
-    def __post_init__(self) -> None:
-        try:
-            base_url(self.endpoint)
-        except MarkertraceError as error:
-            raise ValueError(str(error)) from None
-        if any(len({type(word) for word in steps}) > 1 for steps in (self.start, self.stop)):
-            raise ValueError("start and stop are each one argument list, or a list of them. Do not mix the two")
-
-
-class IncumbentSide(Server, frozen=True, kw_only=True):
-    identity: Argv | None = None
-    admission: Argv | None = None
-    resources: Argv | None = None
-    config_files: list[str] = []
-
-
-class CandidateSide(Server, frozen=True, kw_only=True):
-    logs: str | None = None
-    logs_command: Argv | None = None
-    image: Argv | None = None
-    alive: Argv | None = None
-
-
-class Swap(Struct, frozen=True, kw_only=True):
-    schema: Literal["markertrace-swap/1"] = "markertrace-swap/1"
-    incumbent: IncumbentSide
-    candidate: CandidateSide
-
-
-def argvs(steps: list[Any]) -> list[list[str]]:
-    return [steps] if isinstance(steps[0], str) else steps
-
-
-@dataclass(frozen=True)
-class SwapFile:
-    swap: Swap
-    path: Path
-    content: bytes
-
-    @property
-    def folder(self) -> Path:
-        """Its commands run here, and its paths start here."""
-        return self.path.parent
-
-    def stored(self, key: str | None) -> bytes:
-        return Redactor(key).in_command(self.content)
-
-    def commands(self) -> Iterator[tuple[str, list[str]]]:
-        incumbent, candidate = self.swap.incumbent, self.swap.candidate
-        for side, keys in ((incumbent, "identity admission resources"), (candidate, "logs_command image alive")):
-            for key in ("start", "stop", *keys.split()):
-                name = f"{'incumbent' if side is incumbent else 'candidate'}.{key}"
-                yield from ((name, argv) for argv in (argvs(getattr(side, key)) if getattr(side, key) else ()))
-
-
-def read_swap(path: Path) -> SwapFile:
-    """For a restoration, which nothing that has gone missing since may hold up."""
-    content = tomlfiles.read_bytes(path)
-    return SwapFile(tomlfiles.parse(content, Swap, path), path.absolute(), content)
-
-
-def load_swap(path: Path) -> SwapFile:
-    """Checks every program now. A misspelt incumbent.start must not first be noticed with the incumbent down."""
-    file = read_swap(path)
-    for key, (program, *_) in file.commands():
-        if "\0" in program or not shutil.which(file.folder / program if "/" in program else program):
-            advice = "No shell is used: give each argument as its own string." if " " in program else "Check PATH."
-            raise MarkertraceError(f"{path}: {key}: there is no program {program!r}. {advice}")
-    for name in file.swap.incumbent.config_files:
-        if not os.path.isfile(file.folder / name):
-            raise MarkertraceError(f"{path}: incumbent.config_files: there is no file {file.folder / name}.")
-    return file
-
-
-class Site(Struct, frozen=True, tag_field="schema", tag="markertrace-site/1"):
+class Site(msgspec.Struct, frozen=True, tag_field="schema", tag="markertrace-site/1"):
     """site.json. It lets a killed run be finished, and tells `bundle publish` what to hide."""
 
     endpoint: str
@@ -113,48 +30,106 @@ class Site(Struct, frozen=True, tag_field="schema", tag="markertrace-site/1"):
     logs: list[str] = []
     logs_command: list[str] = []
     image_command: list[str] = []
+    #: Where its commands run.
     folder: str = "."
     swap: str | None = None
-    #: Fits only the very folder that the run made, and no copy of it.
+    #: See `origin_of`.
     origin: str = ""
+    #: The hosts, paths and users that a public copy must not name.
     private: dict[str, list[str]] = {}
 
+    @property
+    def has_log(self) -> bool:
+        return bool(self.logs or self.logs_command)
 
-def site_of(swap: SwapFile) -> Site:
-    candidate = swap.swap.candidate
-    logs = [str(swap.folder / candidate.logs)] if candidate.logs else []
-    commands = candidate.logs_command or [], candidate.image or []
-    return Site(candidate.endpoint, candidate.model, logs, *commands, str(swap.folder), str(swap.path))
+
+def site_from_swap(file: SwapFile) -> Site:
+    candidate = file.swap.candidate
+    return Site(
+        endpoint=candidate.endpoint,
+        model=candidate.model,
+        logs=[str(file.folder / candidate.logs)] if candidate.logs else [],
+        logs_command=candidate.logs_command or [],
+        image_command=candidate.image or [],
+        folder=str(file.folder),
+        swap=str(file.path),
+    )
+
+
+def site_from_flags(
+    endpoint: str, model: str | None, logs: Sequence[Path], logs_command: str | None, image_command: str | None
+) -> Site:
+    for path in logs:
+        if not (path.is_file() or path.is_dir()):
+            advice = "For a pipe or a container, use --logs-command."
+            raise MarkertraceError(f"{path} is not a log file or folder. {advice}")
+    return Site(
+        logs_command=_split_command("--logs-command", logs_command),
+        image_command=_split_command("--image-command", image_command),
+        endpoint=base_url(endpoint),
+        model=model,
+        logs=[str(path.absolute()) for path in logs],
+        folder=os.getcwd(),
+    )
+
+
+def _split_command(flag: str, text: str | None) -> list[str]:
+    """A flag gives a command as a shell would quote it, or as a JSON list."""
+    if text is None:
+        return []
+    is_json = text.lstrip().startswith("[")
+    try:
+        argv = msgspec.json.decode(text, type=list[str]) if is_json else shlex.split(text)
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise MarkertraceError(f"{flag} cannot be split into arguments: {error}. Check its quotes.") from None
+    program = argv[0] if argv else ""
+    if not shutil.which(program):
+        raise MarkertraceError(f"{flag}: there is no program {program!r}. Check its name and PATH.")
+    if operators := _SHELL_OPERATORS.intersection(argv):
+        raise MarkertraceError(f"{flag} runs without a shell, so {min(operators)} means nothing. Put it in a script.")
+    return argv
 
 
 def origin_of(bundle: Path) -> str:
-    facts = bundle.stat()
-    return f"{socket.gethostname()}:{facts.st_uid}:{facts.st_ino}:{bundle.resolve()}"
+    """A mark that fits only this very folder on this machine, and no copy of it."""
+    stat = bundle.stat()
+    return f"{socket.gethostname()}:{stat.st_uid}:{stat.st_ino}:{bundle.resolve()}"
 
 
-def placed(site: Site, bundle: Path, swap: SwapFile | None, key: str | None) -> Site:
-    endpoints = [site.endpoint, *([swap.swap.incumbent.endpoint] if swap else [])]
+def site_for_bundle(site: Site, bundle: Path, swap: SwapFile | None, key: str | None) -> Site:
+    """The site as it is stored: without the key, and with its origin and private values."""
+    redacted = _map_arguments(site, Redactor(key).in_command_text)
+    return replace(redacted, origin=origin_of(bundle), private=_private_values(site, bundle, swap))
+
+
+def site_with_key(stored: Site, key: str | None) -> Site:
+    """A stored site whose commands can be run again."""
+    return _map_arguments(stored, Redactor(key).put_back)
+
+
+def _map_arguments(site: Site, change: Callable[[str], str]) -> Site:
+    return replace(
+        site,
+        logs_command=[change(argument) for argument in site.logs_command],
+        image_command=[change(argument) for argument in site.image_command],
+    )
+
+
+def _private_values(site: Site, bundle: Path, swap: SwapFile | None) -> dict[str, list[str]]:
+    endpoints = [site.endpoint]
+    if swap:
+        endpoints.append(swap.swap.incumbent.endpoint)
+    hosts = {httpx.URL(base_url(endpoint)).host for endpoint in endpoints}
+    hosts.add(socket.gethostname())
     paths = {str(bundle.absolute()), os.getcwd(), os.path.expanduser("~"), site.folder, *site.logs}
-    private = {
-        "host": sorted({socket.gethostname(), *(httpx.URL(base_url(each)).host for each in endpoints)}),
-        "path": sorted(path for path in paths if path.count("/") > 1),
-        "user": [_user()],
+    return {
+        "host": sorted(hosts),
+        "path": sorted(path for path in paths if path.count("/") > 1),  # one such as /tmp gives nothing away
+        "user": [_user_name()],
     }
-    site = _with_commands(site, Redactor(key).in_command_text)
-    return msgspec.structs.replace(site, origin=origin_of(bundle), private=private)
 
 
-def with_key(site: Site, key: str | None) -> Site:
-    """Puts back into a stored site's commands what `placed` took out."""
-    return _with_commands(site, Redactor(key).put_back)
-
-
-def _with_commands(site: Site, change: Callable[[str], str]) -> Site:
-    logs, image = [*map(change, site.logs_command)], [*map(change, site.image_command)]
-    return msgspec.structs.replace(site, logs_command=logs, image_command=image)
-
-
-def _user() -> str:
+def _user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name

@@ -82,6 +82,11 @@ def outcome_in(folder):
     return json.loads(Path(folder, "run.json").read_bytes())
 
 
+def restoration(rig, name="restoration.json"):
+    document = json.loads((rig.out / name).read_bytes())
+    return document["operational"], document["functional"]
+
+
 def everything_in(folder):
     return b"\n".join(path.name.encode() + path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
 
@@ -154,7 +159,7 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("markertrace.plans.capture.follower.AFTER_FAILURE_S", 0.3)
     monkeypatch.setattr("markertrace.plans.servers.inspection.SETTLE_S", 0.1)
-    monkeypatch.setattr("markertrace.plans.servers.lifecycle.SILENCE_S", 0.3)
+    monkeypatch.setattr("markertrace.plans.servers.swapping.SILENCE_S", 0.3)
     for name in ("MARKERTRACE_API_KEY", "VLLM_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     made = Rig(tmp_path)

@@ -13,7 +13,7 @@ from markertrace.plans.recording import progress
 from markertrace.plans.recording.journal import RESERVE
 
 when, what, *sys.argv[1:] = sys.argv[1:]
-report, fsync = progress.Progress.__call__, os.fsync
+report, fsync = progress.Progress.show_event, os.fsync
 reserve = os.path.join(sys.argv[sys.argv.index("--out") + 1], RESERVE)
 
 
@@ -35,5 +35,5 @@ def sabotage(self, event):
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits "ignore"
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
-progress.Progress.__call__ = sabotage
+progress.Progress.show_event = sabotage
 main()

@@ -1,9 +1,9 @@
 import pytest
 
 from markertrace.errors import MarkertraceError
-from markertrace.plans.run.preparation import scaled
+from markertrace.plans.run.on_cpu import scaled
 from markertrace.plans.spec.plan import load_plan, parse_plan, shipped_plans
-from markertrace.plans.spec.site import Swap
+from markertrace.plans.spec.swap import Swap
 from markertrace.plans.spec.tomlfiles import parse
 from tests.plans.rig import PLAN, markertrace
 from tests.plans.standin import ROOT

@@ -7,8 +7,9 @@ import pytest
 from markertrace import sse
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans.api.client import Client, base_url
+from markertrace.plans.recording.halt import Halt
 from markertrace.plans.recording.journal import Journal
-from markertrace.plans.recording.sender import Halt, Sender
+from markertrace.plans.recording.sender import Sender
 from markertrace.plans.spec.plan import Limits
 
 BODY = {"messages": [{"role": "user", "content": "Think."}]}

@@ -6,15 +6,15 @@ import signal
 
 import pytest
 
-from markertrace.plans.servers.incumbent import strict_json_problem
-from tests.plans.rig import markertrace
+from markertrace.plans.servers.incumbent import smoke_problem
+from tests.plans.rig import markertrace, restoration
 from tests.plans.standin import EVIDENCE, needs_evidence
 
 #: Where a run can be cut off, and how many requests have been recorded by then.
 EVENTS = {
     "before": 0,
     "stop-incumbent": 0,
-    "Started": 0,
+    "ProcessStarted": 0,
     "start-candidate": 0,
     "inspect": 0,
     "Sending": 1,
@@ -23,11 +23,6 @@ EVENTS = {
     "restore": 2,
     "seal": 2,
 }
-
-
-def restoration(rig, name="restoration.json"):
-    document = json.loads((rig.out / name).read_bytes())
-    return document["operational"], document["functional"]
 
 
 def test_a_swap_records_the_incumbent_on_both_sides(rig):
@@ -69,13 +64,13 @@ def test_one_command_finishes_a_killed_run(rig, event):
     assert sent == len(rig.candidate.probes) <= len(rig.outcome["requests"]) == EVENTS[event]
     assert rig.stops == ["killed"] and rig.outcome["status"] == "failed"
     assert restoration(rig)[0] == ("not_needed" if event == "before" else "restored")
-    if event not in ("before", "stop-incumbent", "Started", "start-candidate", "inspect", "Sending"):
+    if event not in ("before", "stop-incumbent", "ProcessStarted", "start-candidate", "inspect", "Sending"):
         assert rig.outcome["requests"][0]["judged"][0]["closes"][0]["verdict"] == "sampled"
 
 
 @pytest.mark.parametrize(
     ("event", "name"),
-    [("Started", "SIGINT"), ("start-candidate", "SIGHUP"), ("inspect", "SIGQUIT"), ("Sending", "SIGTERM")],
+    [("ProcessStarted", "SIGINT"), ("start-candidate", "SIGHUP"), ("inspect", "SIGQUIT"), ("Sending", "SIGTERM")],
 )
 def test_a_signal_ends_the_work_and_restores(rig, event, name):
     rig.candidate.behave = rig.candidate.hang
@@ -177,10 +172,10 @@ def test_no_command_is_run_from_a_copied_bundle(rig):
     ],
 )
 def test_strict_json_is_strict(reply):
-    assert strict_json_problem(reply)
+    assert smoke_problem(reply)
 
 
 @needs_evidence
 def test_the_real_incumbents_reply_fails_strict_json():
     smoke = json.loads((EVIDENCE / "context/restoration-smoke.json").read_bytes())
-    assert "not strict JSON" in strict_json_problem(smoke["observations"][0]["content"])
+    assert "not strict JSON" in smoke_problem(smoke["observations"][0]["content"])

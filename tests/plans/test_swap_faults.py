@@ -9,10 +9,9 @@ import time
 
 import pytest
 
-from markertrace.plans.recording.commands import ticks_of
-from tests.plans.rig import everything_in, markertrace
+from markertrace.plans.recording.commands import start_ticks
+from tests.plans.rig import everything_in, markertrace, restoration
 from tests.plans.standin import ROOT, demo_exchange
-from tests.plans.test_swap import restoration
 
 STOP = '["rm", "-f", "candidate.up"]'
 
@@ -65,9 +64,8 @@ def test_restore_needs_no_file_or_program_that_has_gone_since(rig):
 
 
 def test_a_failed_start_is_shown_at_once_and_not_waited_out(rig, monkeypatch, capfd):
-    monkeypatch.setattr(
-        "markertrace.plans.servers.lifecycle.AFTER_FAILED_START_S", 0.1
-    )  # restore_s stays at 20 minutes
+    # restore_s stays at 20 minutes.
+    monkeypatch.setattr("markertrace.plans.servers.swapping.AFTER_FAILED_START_S", 0.1)
     rig.edit("swap.toml", '["touch", "incumbent.up"]', '["sh", "-c", "echo no such unit; exit 2"]')
     code, printed = rig.swap()
     assert code == 1 and "incumbent.start exited with 2" in printed and "no such unit" in capfd.readouterr().err
@@ -75,7 +73,7 @@ def test_a_failed_start_is_shown_at_once_and_not_waited_out(rig, monkeypatch, ca
 
 
 def test_a_start_that_fails_once_is_tried_again(rig, monkeypatch):
-    monkeypatch.setattr("markertrace.plans.servers.lifecycle.AFTER_FAILED_START_S", 0.1)
+    monkeypatch.setattr("markertrace.plans.servers.swapping.AFTER_FAILED_START_S", 0.1)
     rig.edit("swap.toml", '["touch", "incumbent.up"]', '["sh", "-c", "mv once incumbent.up || ! touch once"]')
     assert rig.swap()[0] == 0 and rig.as_before
 
@@ -126,5 +124,5 @@ def test_the_example_ends_the_workers_of_a_server_that_died(tmp_path):
     while background("show", "server").returncode == 0:
         time.sleep(0.05)
     worker = int((tmp_path / "worker").read_text())
-    assert ticks_of(worker)
-    assert background("stop", "server").returncode == 0 and not ticks_of(worker)
+    assert start_ticks(worker)
+    assert background("stop", "server").returncode == 0 and not start_ticks(worker)

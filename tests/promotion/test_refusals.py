@@ -5,7 +5,8 @@ import msgspec
 import pytest
 
 from markertrace.bundles.verify import verify
-from markertrace.plans.promotion.evidence import evidence_in, objections
+from markertrace.plans.promotion.evidence import evidence_in
+from markertrace.plans.promotion.policy import objections
 from markertrace.plans.promotion.switch import load_switch
 from tests.plans.rig import markertrace
 from tests.promotion.rig import FEW, OLD_IMAGE, write_switch

@@ -5,23 +5,24 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from markertrace.plans.qualification import judges, prompts, turns
+from markertrace.plans.qualification import capacity, judges, prompts, turns
 from markertrace.plans.qualification.diffs import apply_diff
-from markertrace.plans.qualification.failures import Failed
-from markertrace.plans.qualification.thinking import Control, Thinking, judge_turn
-from markertrace.plans.qualification.turns import ToolCall, Turn
+from markertrace.plans.qualification.failures import AttemptFailed
+from markertrace.plans.qualification.thinking import ThinkingControl, ThinkingSettings, judge_turn
+from markertrace.plans.qualification.turns import ModelTurn, ToolCall
 from tests.qualify.tiny import GOOD_DIFF
 
 EVIDENCE = Path(__file__).resolve().parents[3] / "shared" / "evidence"
-ALLOWANCE = Thinking(answer_tokens=50, headroom_tokens=200)
+ALLOWANCE = ThinkingSettings(answer_tokens=50, headroom_tokens=200)
 
 
 def verdict(judge, *arguments):
     try:
         judge(*arguments)
-    except Failed as failure:
+    except AttemptFailed as failure:
         return failure.code
     return "passed"
 
@@ -36,6 +37,8 @@ def verdict(judge, *arguments):
         ('{"language":"python","ok":false,"ok":true}', "invalid_json"),
         ('{"language":"python","ok":NaN}', "invalid_json"),
         ("[" * 100_000, "invalid_json"),
+        (" \n", "invalid_json"),
+        ('\u00a0{"language":"python","ok":true}', "invalid_json"),
         ('{"language":"python","ok":1}', "wrong_answer"),
         ('{"language":"python","ok":true,"more":1}', "wrong_answer"),
         ("null", "wrong_answer"),
@@ -43,14 +46,14 @@ def verdict(judge, *arguments):
     ids=lambda value: value[:40],
 )
 def test_strict_json(answer, expected):
-    assert verdict(prompts.JSON.judge, Turn(content=answer)) == expected
+    assert verdict(prompts.JSON.judge, ModelTurn(content=answer)) == expected
 
 
 def test_the_real_restoration_smoke_fails_strict_json():
     path = next(EVIDENCE.glob("*/context/restoration-smoke.json"), None) or pytest.skip("no shared evidence")
     answer = json.loads(path.read_text())["observations"][0]["content"]
-    assert verdict(prompts.JSON.judge, Turn(content=answer)) == "invalid_json"
-    assert verdict(prompts.JSON.judge, Turn(content=answer[answer.rindex("{") :])) == "passed"
+    assert verdict(prompts.JSON.judge, ModelTurn(content=answer)) == "invalid_json"
+    assert verdict(prompts.JSON.judge, ModelTurn(content=answer[answer.rindex("{") :])) == "passed"
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ def test_code_is_never_executed(tmp_path):
     ],
 )
 def test_words_and_numbers(case, answer, expected):
-    assert verdict(case.judge, Turn(content=answer)) == expected
+    assert verdict(case.judge, ModelTurn(content=answer)) == expected
 
 
 RIGHT_CALL = ToolCall("1", "scale_service", '{"replicas": 3, "service": "billing"}')
@@ -112,7 +115,7 @@ RIGHT_CALL = ToolCall("1", "scale_service", '{"replicas": 3, "service": "billing
     ],
 )
 def test_tool_calls(calls, expected):
-    assert verdict(prompts.TOOL.judge, Turn(calls=tuple(calls))) == expected
+    assert verdict(prompts.TOOL.judge, ModelTurn(calls=tuple(calls))) == expected
 
 
 @pytest.mark.parametrize(
@@ -131,7 +134,7 @@ def test_tool_calls(calls, expected):
     ],
 )
 def test_diffs(answer, expected):
-    assert verdict(prompts.DIFF.judge, Turn(content=answer)) == expected
+    assert verdict(prompts.DIFF.judge, ModelTurn(content=answer)) == expected
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is the witness")
@@ -150,7 +153,7 @@ def test_a_diff_that_applies_here_gives_the_same_file_under_git(tmp_path):
         git = subprocess.run(["git", "apply"], input="".join(lines).encode(), cwd=tmp_path, capture_output=True)
         try:
             ours = apply_diff("".join(lines), "f", "".join(before))
-        except Failed:
+        except AttemptFailed:
             assert damaged or git.returncode, "".join(lines)
         else:
             applied += 1
@@ -159,10 +162,14 @@ def test_a_diff_that_applies_here_gives_the_same_file_under_git(tmp_path):
 
 
 def turn(content="a", reasoning="", finish="stop", output=10, counted=None, calls=()):
-    return Turn("", "m", "", content, reasoning, calls, finish, 5, output, counted)
+    return ModelTurn("", "m", "", content, reasoning, calls, finish, 5, output, counted)
 
 
-ANY, REQUIRED, FORBIDDEN = Control(), Control(reasoning="required"), Control(reasoning="forbidden")
+ANY, REQUIRED, FORBIDDEN = (
+    ThinkingControl(),
+    ThinkingControl(reasoning="required"),
+    ThinkingControl(reasoning="forbidden"),
+)
 
 
 @pytest.mark.parametrize(
@@ -185,9 +192,9 @@ ANY, REQUIRED, FORBIDDEN = Control(), Control(reasoning="required"), Control(rea
         (turn("a", "r"), FORBIDDEN, "reasoning_forbidden"),
         (turn("a", counted=8), FORBIDDEN, "reasoning_forbidden"),
         (turn("<think>r</think>a"), FORBIDDEN, "reasoning_forbidden"),
-        (turn("a", "r", output=30, counted=20), Control(budget=16), "passed"),
-        (turn("a", "r", output=110, counted=100), Control(budget=16), "budget_exceeded"),
-        (turn("a", "r " * 100, output=110), Control(budget=16), "budget_exceeded"),
+        (turn("a", "r", output=30, counted=20), ThinkingControl(budget=16), "passed"),
+        (turn("a", "r", output=110, counted=100), ThinkingControl(budget=16), "budget_exceeded"),
+        (turn("a", "r " * 100, output=110), ThinkingControl(budget=16), "budget_exceeded"),
         (turn("a", "r", output=240, counted=190), ANY, "passed"),
         (turn("a", "r", output=60, counted=9), ANY, "answer_too_long"),
         (turn("a", "r", output=60), ANY, "passed"),
@@ -221,3 +228,9 @@ def test_a_streamed_call_is_joined_from_its_pieces():
 )
 def test_a_malformed_reply_is_a_failure_and_no_crash(body):
     assert verdict(turns.from_completion, body) == verdict(turns.from_response, body) == "malformed_reply"
+
+
+@pytest.mark.parametrize("samples", [[0.5], [2.0, 1.0], [0.3, 0.1, 9.0, 0.2, 0.2, 4.5, 0.7]])
+def test_percentiles_are_numpys_which_vllm_bench_uses(samples):
+    found = capacity.percentiles(samples)
+    assert [found.p50, found.p95] == pytest.approx(np.percentile(samples, (50, 95)))

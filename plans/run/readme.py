@@ -1,0 +1,73 @@
+"""The bundle's README.md: what the run found, the limits of that, and how to check it."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from markertrace.analyzers.verdicts.codes import RECONCILED
+from markertrace.bundles import replay
+from markertrace.bundles.layout import Label
+from markertrace.bundles.manifest import Analysis
+from markertrace.plans.run.outcome import RunOutcome
+from markertrace.plans.run.summary import summary
+from markertrace.text import printable
+
+_LABEL_TEXT: dict[str, str] = {
+    Label.REHEARSAL: "A rehearsal: real vLLM and a tiny model on the CPU, through Triton's interpreter. "
+    "It is not CUDA.",
+    Label.NO_PROMOTION: "No promotion: this run does not show that an image may serve.",
+    Label.DIRTY_SOURCE: "The checkout had uncommitted changes, so plan.lock names the source by its hash alone.",
+}
+
+
+def readme(outcome: RunOutcome, analyses: Sequence[Analysis]) -> str:
+    paragraphs = [
+        f"# Evidence of one run of `{outcome.plan}`",
+        "## Finding",
+        _code_block(summary(outcome)),
+        "## Limits",
+        "\n".join(f"- {limit}" for limit in _limits(outcome)),
+        *_note_paragraphs(outcome),
+        "## Check it",
+        "In this folder, `sha256sum -c SHA256SUMS` checks each file. `manifest.json` gives their roles.",
+        *_replay_paragraphs(outcome, analyses),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _limits(outcome: RunOutcome) -> Iterator[str]:
+    yield from (_LABEL_TEXT[label] for label in outcome.labels if label in _LABEL_TEXT)
+    yield "It speaks of these requests alone. It gives no rate, and says nothing of earlier ones."
+    if outcome.receipts:
+        yield "Forced means that the budget stored the token. Sampled means only that the budget did not write it."
+        yield "The logs here are an excerpt: headers, selftest receipts and this run's own records."
+    if outcome.candidate and outcome.candidate.traces_steps:
+        yield "Step detail was traced, so no timing here is a measure of performance."
+
+
+def _note_paragraphs(outcome: RunOutcome) -> Iterator[str]:
+    open_checks = [check for check in outcome.checks if check.status in ("unverified", "waived")]
+    lines = [f"{check.name}, {check.status}: {check.detail}" for check in open_checks] + outcome.notes
+    if lines:
+        yield "What was not verified, and other notes:"
+        yield _code_block("\n".join(map(printable, lines)))
+
+
+def _replay_paragraphs(outcome: RunOutcome, analyses: Sequence[Analysis]) -> Iterator[str]:
+    if not analyses:
+        yield "There is no analysis to repeat: the run got no reply with a trace."
+    for analysis, receipt in zip(analyses, outcome.receipts, strict=True):
+        command = " \\\n  ".join(replay.command_of(analysis))
+        exit_code = 0 if receipt.status == RECONCILED else 1
+        yield (
+            "From the root of a markertrace checkout, with nothing installed and `BUNDLE` set to this folder, "
+            f"this repeats `{analysis.receipt}`:"
+        )
+        yield f"```sh\n{command}\n```"
+        yield f"Expected exit code: {exit_code} ({receipt.status})."
+
+
+def _code_block(text: str) -> str:
+    """Whatever a plan or a server wrote goes in one of these, where it stays text."""
+    return textwrap.indent(text, "    ")

@@ -4,25 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from dataclasses import dataclass
 
 from markertrace.plans.qualification.failures import AttemptFailed, quoted
+from markertrace.runtime_patches.patches.hunks import Hunk, take_hunk
 
-_HUNK_HEADER = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d{1,9}(?:,(\d{1,9}))? @@")
 _PREAMBLE = ("diff --git ", "index ")
-#: What a hunk's line may begin with. An empty line is context whose one space has been trimmed.
-_CONTEXT = (" ", "")
-_REMOVED, _ADDED = "-", "+"
-_NO_NEWLINE_NOTE = "\\ "
-
-
-@dataclass(frozen=True)
-class _ModelHunk:
-    #: Where its header says that it begins, from 1.
-    line: int
-    old: list[str]
-    new: list[str]
-    ends_in_context: bool
 
 
 def apply_diff(diff: str, path: str, before: str) -> str:
@@ -51,39 +37,17 @@ def _read_file_headers(lines: deque[str], path: str) -> None:
             raise _does_not_apply(f"it has {quoted(header)} where {quoted(mark + prefix + path)} belongs")
 
 
-def _read_hunk(lines: deque[str]) -> _ModelHunk:
-    header = lines.popleft()
-    numbers = _HUNK_HEADER.match(header)
-    if not numbers:
-        raise _does_not_apply(f"{quoted(header)} is outside every hunk, by the lengths in the hunk headers")
-    first_line, old_size, new_size = map(int, numbers.groups(default="1"))
-    old: list[str] = []
-    new: list[str] = []
-    sign = ""
-    while len(old) < old_size or len(new) < new_size:
-        if not lines or lines[0][:1] not in (*_CONTEXT, _REMOVED, _ADDED):
-            break
-        sign, text = _read_hunk_line(lines)
-        if sign != _ADDED:
-            old.append(text)
-        if sign != _REMOVED:
-            new.append(text)
-    if (len(old), len(new)) != (old_size, new_size):
-        raise _does_not_apply(f"the hunk {quoted(header)} has {len(old)} old lines and {len(new)} new ones")
-    return _ModelHunk(first_line, old, new, ends_in_context=sign in _CONTEXT)
+def _read_hunk(lines: deque[str]) -> Hunk:
+    hunk = take_hunk(lines)
+    if hunk is None:
+        raise _does_not_apply(f"{quoted(lines[0])} is outside every hunk, by the lengths in the hunk headers")
+    if not hunk.is_whole:
+        sizes = f"{len(hunk.old)} old lines and {len(hunk.new)} new ones"
+        raise _does_not_apply(f"the hunk {quoted(hunk.header)} has {sizes}")
+    return hunk
 
 
-def _read_hunk_line(lines: deque[str]) -> tuple[str, str]:
-    """Its sign, and its text as the file has it."""
-    line = lines.popleft()
-    sign, text = line[:1], line[1:]
-    if lines and lines[0].startswith(_NO_NEWLINE_NOTE):
-        lines.popleft()
-        return sign, text
-    return sign, text + "\n"
-
-
-def _locate(hunk: _ModelHunk, file: list[str], not_before: int) -> int:
+def _locate(hunk: Hunk, file: list[str], not_before: int) -> int:
     """The index at which the hunk applies. Of several, it is the one nearest to where the header says."""
     size = len(hunk.old)
     matches = [start for start in range(not_before, len(file) - size + 1) if file[start : start + size] == hunk.old]

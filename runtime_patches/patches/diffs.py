@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.builds.files import is_inside
+from markertrace.runtime_patches.patches.hunks import HUNK_HEADER, take_hunk
 from markertrace.text import shorten
 
-_HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
 _UNSUPPORTED = re.compile(
     r"GIT binary patch|Binary files |(rename|copy) from |deleted file mode |Only in .*: "
     r"|new file mode 1[26]0000|index \w+\.\.\w+ 1[26]0000"  # Links and submodules.
@@ -20,12 +20,13 @@ _NO_FILE = re.compile(r"(---|\+\+\+) (/dev/null|.*\t(1970-01-01|1969-12-31) \d\d
 _GIT_HEADER = re.compile(r"(old|new|new file) mode \d+$|index \w+\.\.\w+")
 # The id of git's empty blob, under SHA-1 and under SHA-256.
 _NEW_AND_EMPTY = re.compile(r"index 0+\.\.(e69de29|473a0f4)")
-_NO_NEWLINE_MARK = "\\"  # as in `\ No newline at end of file`
 _ONLY_TEXT = "A patch can only change or add text files"
 
 
 @dataclass(frozen=True)
-class Hunk:
+class EncodedHunk:
+    """A hunk as bytes, with the index of its first line."""
+
     start: int
     old: tuple[bytes, ...]
     new: tuple[bytes, ...]
@@ -35,7 +36,7 @@ class Hunk:
 class FileDiff:
     path: str
     creates: bool
-    hunks: tuple[Hunk, ...]
+    hunks: tuple[EncodedHunk, ...]
 
     def apply(self, content: bytes | None) -> bytes:
         if self.creates != (content is None):
@@ -50,7 +51,7 @@ class FileDiff:
             done = at + len(hunk.old)
         return b"".join([*result, *lines[done:]])
 
-    def _locate(self, hunk: Hunk, lines: tuple[bytes, ...], first: int) -> int:
+    def _locate(self, hunk: EncodedHunk, lines: tuple[bytes, ...], first: int) -> int:
         """Where the hunk goes: at its own line, or else at the only place from `first` on that it fits."""
         size = len(hunk.old)
         places = [at for at in range(first, len(lines) - size + 1) if lines[at : at + size] == hunk.old]
@@ -72,7 +73,7 @@ def parse(text: str) -> tuple[FileDiff, ...]:
     while lines:
         line = lines.popleft()
         _require_supported(line)
-        if _HUNK.match(line):
+        if HUNK_HEADER.match(line):
             raise _bad(f"has a hunk that follows no file or hunk: `{shorten(line)}`")
         change = None
         if line.startswith("diff --git "):
@@ -140,37 +141,17 @@ def _path(name: str) -> str:
     return path
 
 
-def _hunks(lines: deque[str], path: str) -> tuple[Hunk, ...]:
+def _hunks(lines: deque[str], path: str) -> tuple[EncodedHunk, ...]:
     hunks = []
-    while lines and (header := _HUNK.match(lines[0])):
-        lines.popleft()
-        line, old_size, new_size = (int(number or 1) for number in header.groups())
-        old, new = _sides(lines, old_size, new_size, f"line {line} of {path}")
-        # A hunk that only inserts names the line before its place.
-        hunks.append(Hunk(line - 1 if old_size else line, old, new))
+    while hunk := take_hunk(lines):
+        runs_on = bool(lines) and _is_a_changed_line(lines[0])
+        if runs_on or not hunk.is_whole:
+            raise _bad(f"has a hunk for line {hunk.line} of {path} whose length is not the one in its header")
+        start = hunk.line - 1 if hunk.old else hunk.line  # one that only inserts names the line before its place
+        hunks.append(EncodedHunk(start, tuple(map(str.encode, hunk.old)), tuple(map(str.encode, hunk.new))))
     if not hunks:
         raise _bad(f"has no hunk for {path}")
     return tuple(hunks)
-
-
-def _sides(lines: deque[str], old_size: int, new_size: int, where: str) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
-    """Take a hunk's body from `lines`, and return the text before and after it."""
-    old: list[bytes] = []
-    new: list[bytes] = []
-    # Editors strip the lone space of an empty context line.
-    sides_by_mark = {" ": (old, new), "": (old, new), "-": (old,), "+": (new,)}
-    while lines and lines[0][:1] in sides_by_mark and (len(old) < old_size or len(new) < new_size):
-        line = lines.popleft()
-        ending = b"\n"
-        if lines and lines[0].startswith(_NO_NEWLINE_MARK):
-            lines.popleft()
-            ending = b""
-        for side in sides_by_mark[line[:1]]:
-            side.append(line[1:].encode() + ending)
-    runs_on = bool(lines) and _is_a_changed_line(lines[0])
-    if runs_on or (len(old), len(new)) != (old_size, new_size):
-        raise _bad(f"has a hunk for {where} whose length is not the one in its header")
-    return tuple(old), tuple(new)
 
 
 def _is_a_changed_line(line: str) -> bool:

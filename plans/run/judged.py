@@ -16,7 +16,7 @@ class CodedMessage(msgspec.Struct, frozen=True):
     message: str = ""
 
 
-class JudgedClose(msgspec.Struct, frozen=True):
+class RecordedClose(msgspec.Struct, frozen=True):
     index: int
     verdict: str
     ordinal: int = 1
@@ -24,12 +24,12 @@ class JudgedClose(msgspec.Struct, frozen=True):
     was_argmax: bool | None = None
 
 
-class JudgedChoice(msgspec.Struct, frozen=True):
+class RecordedChoice(msgspec.Struct, frozen=True):
     status: str
-    closes: list[JudgedClose] = []
+    closes: list[RecordedClose] = []
     reasons: list[CodedMessage] = []
     findings: list[CodedMessage] = []
 
 
-def judged_choices(entries: Sequence[Entry]) -> list[JudgedChoice]:
-    return msgspec.convert(entries, list[JudgedChoice], from_attributes=True)
+def recorded_choices(entries: Sequence[Entry]) -> list[RecordedChoice]:
+    return msgspec.convert(entries, list[RecordedChoice], from_attributes=True)

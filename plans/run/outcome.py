@@ -25,7 +25,7 @@ from markertrace.plans.recording.events import (
     TraceGap,
 )
 from markertrace.plans.recording.journal import Journal
-from markertrace.plans.run.judged import JudgedChoice, judged_choices
+from markertrace.plans.run.judged import RecordedChoice, recorded_choices
 from markertrace.plans.servers.restoration import Restoration
 from markertrace.plans.spec.plan import Plan
 
@@ -39,7 +39,7 @@ class RequestOutcome(msgspec.Struct):
     problem: str | None
     right_answer: bool | None
     #: One for each choice. Empty if the request was not analyzed.
-    judged: list[JudgedChoice]
+    judged: list[RecordedChoice]
     #: Why the excerpt lacks all or part of its trace.
     trace_problem: str | None = None
 
@@ -123,7 +123,7 @@ def _request_outcomes(journal: Journal, verdicts: Verdicts | None) -> Iterator[R
     replies = {replied.number: replied for replied in journal.events_of(Replied)}
     right_answers = {checked.name: checked.right_answer for checked in journal.events_of(AnswerChecked)}
     gaps = {gap.number: gap.why for gap in journal.events_of(TraceGap)}
-    judged = _choices_by_number(journal, judged_choices(verdicts.requests) if verdicts else [])
+    judged = _choices_by_number(journal, recorded_choices(verdicts.requests) if verdicts else [])
     for sending in journal.events_of(Sending):
         replied = replies.get(sending.number)
         yield RequestOutcome(
@@ -135,7 +135,7 @@ def _request_outcomes(journal: Journal, verdicts: Verdicts | None) -> Iterator[R
         )
 
 
-def _choices_by_number(journal: Journal, choices: list[JudgedChoice]) -> dict[int, list[JudgedChoice]]:
+def _choices_by_number(journal: Journal, choices: list[RecordedChoice]) -> dict[int, list[RecordedChoice]]:
     """A receipt has an entry for each choice, in order. If the counts differ, no entry is put down to a request."""
     requests = journal.analyzable()
     if sum(request.choices for request in requests) != len(choices):

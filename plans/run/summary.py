@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
 from markertrace.analyzers.verdicts.codes import UNKNOWN, Code
-from markertrace.plans.run.judged import JudgedClose
+from markertrace.plans.run.judged import RecordedClose
 from markertrace.plans.run.outcome import NOT_EXERCISED, RequestOutcome, RunOutcome
 from markertrace.plans.servers.restoration import Restoration
 from markertrace.text import printable
@@ -109,7 +109,7 @@ def _request_result(request: RequestOutcome) -> str:
     return UNKNOWN if any(choice.reasons for choice in request.judged) else "no close"
 
 
-def _describe_close(close: JudgedClose) -> str:
+def _describe_close(close: RecordedClose) -> str:
     text = f"index {close.index} {close.verdict}"
     if isinstance(close.probability, float):
         anyway = "; the model would have closed there anyway" if close.was_argmax else ""

@@ -190,15 +190,11 @@ def replay(folder):
     python = folder / "bare" / "bin" / "python"
     pairs = [
         (seconds([python, ANALYZE[1], *files]), seconds([python, "-c", "import json, hashlib, argparse"]))
-        for _ in range(60)
+        for _ in range(30)
     ]
     ours, bare = map(min, zip(*pairs, strict=True))
-    show(
-        "replaying the GPU evidence, over a bare Python start",
-        ours / bare,
-        2,
-        detail=f"{ours * 1e3:.0f} ms, {bare * 1e3:.0f} ms",
-    )
+    show("replaying the GPU evidence", ours, 0.3, " s")
+    show("  over a bare Python start", ours / bare)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ Number = float | str
 
 _RUN = re.compile(rf"([0-9]{{0,6}})([{OBSERVATIONS}])")
 _REPEATED_LETTER = re.compile(r"(.)\1+")
+MAX_TOKEN_ID = 2**32 - 1
+_COMMIT_KEYS = {"at", "seen", "tokens"}
 _COMMIT_VALUES = b"0123456789," + OBSERVATIONS.encode()
 _COMMIT_WITHOUT_VALUES = b'{"at":"seen":"""tokens":[]}'
 
@@ -206,9 +208,23 @@ KIND_OF_TYPE = {body_type: kind for kind, body_type in TYPE_OF_KIND.items()}
 
 def decode(kind: str, text: bytes) -> RecordBody:
     require(kind in TYPE_OF_KIND, "its kind is not known")
-    # Most of a log is commits. One that has just the usual keys and brackets needs no check for repeats or depth.
-    is_usual_commit = kind == "commit" and text.translate(None, _COMMIT_VALUES) == _COMMIT_WITHOUT_VALUES
-    return TYPE_OF_KIND[kind].from_json(loads_plain(text) if is_usual_commit else loads(text))
+    if kind == "commit" and (commit := _usual_commit(text)):
+        return commit
+    return TYPE_OF_KIND[kind].from_json(loads(text))
+
+
+def _usual_commit(text: bytes) -> Commit | None:
+    """A quick way to read most of a log. None leaves the text to the full checks, which say what is wrong.
+
+    Take the digits, commas and letters out of {"at":7,"seen":"2L","tokens":[5,6]}, and only its keys and brackets are
+    left. JSON with that outline can hold no repeated key and only whole numbers, so just their range needs a check.
+    """
+    if text.translate(None, _COMMIT_VALUES) != _COMMIT_WITHOUT_VALUES:
+        return None
+    value = loads_plain(text)
+    if value.keys() != _COMMIT_KEYS or max(value["tokens"], default=0) > MAX_TOKEN_ID:
+        return None
+    return Commit(field(value, "at", int), _from_runs(value["seen"], len(value["tokens"])), value["tokens"])
 
 
 def _table(value: Any, width: int) -> list[list[Any]]:

@@ -5,6 +5,7 @@ import torch
 from benchmarks.fleet import MARKERS, OPEN, ROWS, VOCABULARY
 from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
+from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH
 from markertrace.selftests.rig import Rig
 from markertrace.selftests.round_trip import rig_log
 
@@ -21,15 +22,18 @@ class SynchronisingTracer(V2Tracer):
         return result
 
     def commit(self, slots, tokens, counts):
-        self.observer.after_commit(slots, tokens, counts, self._states.total_len.gpu).cpu().tolist()
+        slabs = self._slabs_by_count[slots.shape[0]]
+        self.observer.after_commit(slabs, 0, slots, tokens, counts, self._states.total_len.gpu)
+        slabs.cpu().tolist()
 
 
-def prepared(way, device, requests, folder, longest=4096):
+def prepared(way, device, requests, folder, longest=4096, path=DEFAULT_PATH):
     """Returns the rig, and a batch of three drafts for each request."""
     rig = Rig(device, MARKERS, Shape(requests, ROWS, VOCABULARY, longest))
     if way in ("traced", "synchronising"):
         kind = V2Tracer if way == "traced" else SynchronisingTracer
-        rig.tracer = kind(rig.sampler, MARKERS, rig.shape, rig_log(folder / f"{way}-{requests}", MARKERS, device.type))
+        log = rig_log(folder / f"{way}-{requests}", MARKERS, device.type)
+        rig.tracer = kind(rig.sampler, MARKERS, rig.shape, log, path=path)
     return rig, new_requests(rig, way, requests, budget=longest)
 
 

@@ -1,4 +1,4 @@
-"""The tracer's cost on the host, with no GPU: python -m benchmarks.tracer [host] [bytes] [memory]
+"""The tracer's cost on the host, with no GPU: python -m benchmarks.tracer [host] [gil] [bytes] [memory]
 
 Kernels are compiled for sm_90 and go through all of Triton's launch path but the driver's call. The logits are
 narrow, as no kernel reads them. The driver's own time for a launch or a copy, and any wait, is not in these figures.
@@ -9,6 +9,7 @@ import resource
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -72,6 +73,33 @@ def host(folder):
             show(f"  {way}, host code alone, over vLLM's own", (own + added[way]) / own)
 
 
+def longest_wait_beside(work):
+    """Runs `work` on a thread. This one keeps letting the GIL go, as torch's calls do, and times its return."""
+    thread = threading.Thread(target=work)
+    times = [time.perf_counter()]
+    thread.start()
+    while thread.is_alive():
+        times.append(time.perf_counter())
+        time.sleep(0.00001)
+    times.append(time.perf_counter())
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def gil(folder):
+    """Each wait includes the waiting thread's own sleep and waking, so it is an upper bound on the writer's hold."""
+    for requests, prompt in ((64, PROMPT), (256, PROMPT), (1024, PROMPT), (256, 131_072)):
+        tracer, states = modelless_tracer(folder / f"gil-{requests}-{prompt}", requests)
+        traffic, waits = Traffic(tracer, states, requests, prompt), []
+        for _ in range(100):
+            for _ in range(round(tracer.writer.period_s / STEP_S[min(requests, 256)])):
+                traffic.turn_over()
+                tracer.ring.push(traffic.next_slabs())
+            waits.append(longest_wait_beside(tracer.writer.drain) * 1e3)
+        name = f"{requests} requests, prompts of {prompt:,}: longest wait for the GIL"
+        detail = f"the median round; {statistics.quantiles(waits, n=20)[-1]:.2f} ms at 95%, {max(waits):.2f} at worst"
+        show(name, statistics.median(waits), 2, " ms", detail)
+
+
 def run_requests(tracer, states, count, at_each=lambda finished: None):
     traffic = Traffic(tracer, states, 256)
     traffic.ends[:] = OUTPUT
@@ -103,7 +131,8 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    parts = {"memory": memory, "bytes": trace_bytes, "host": host}  # memory first: freed heap could hide a leak
+    # Memory comes first, as freed heap could hide a leak.
+    parts = {"memory": memory, "bytes": trace_bytes, "host": host, "gil": gil}
     print(machine())
     absent_gpu.install()
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,14 +7,15 @@ import os
 import sys
 from typing import Any
 
-from markertrace.errors import MarkertraceError, Refused
-from markertrace.format.header import Build
+from markertrace.errors import Refused
+from markertrace.format.header import COPIED, MAPPED, Build
 from markertrace.runtime_patches.patches.provenance import describe_installed_build
 from markertrace.runtime_patches.runners import refusals, v2_hooks
+from markertrace.runtime_patches.runners.refusals import say
 from markertrace.runtime_patches.tracer.header import header_of, markers_of, shape_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
-from markertrace.runtime_patches.tracer.settings import Settings
-from markertrace.selftests import gates
+from markertrace.runtime_patches.tracer.settings import Settings, StepPath, why_not_mapped
+from markertrace.selftests import devices, gates
 from markertrace.selftests.results import SelftestReceipt
 
 #: How far apart ranks may be in all but the gates, such as in importing vLLM from a slow disk.
@@ -22,15 +23,8 @@ RANK_SKEW_S = 420.0
 
 
 def start(worker: Any) -> None:
-    try:
+    with refusals.errors_said():
         _start(worker)
-    except MarkertraceError as error:
-        _say(str(error))  # on a line of its own: vLLM buries the exception in tracebacks
-        raise
-
-
-def _say(message: str) -> None:
-    os.write(2, f"markertrace: {message}\n".encode(errors="replace"))
 
 
 def _start(worker: Any) -> None:
@@ -54,21 +48,35 @@ def _start_sampling_rank(worker: Any, settings: Settings, build: Build) -> None:
 
     def timed_out(receipt: SelftestReceipt) -> None:
         log.announce(receipt.to_json(), None)
-        _say(receipt.failure)
+        say(receipt.failure)
         sys.stdout.flush()
         os._exit(1)  # the worker's own thread is the one that hangs
 
-    options = gates.GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate)
+    rank = f"rank {group.rank_in_group}"
+    wanted = StepPath(settings.path.launches, _safe_ring(settings.path.ring, runner.device, rank))
+    options = gates.GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate, path=wanted)
     receipt = gates.run(runner.device, build, options, timed_out)
     if receipt.failure:
         log.announce(receipt.to_json(), None)
         raise Refused(receipt.failure)
 
-    header = header_of(worker, build, receipt.device, receipt.summary(), settings.detail)
+    path = StepPath(receipt.launches, wanted.ring)
+    if path != wanted:
+        say(f"{rank}: using plain launches, which are as exact and slower, as {receipt.marker.why_not_direct}.")
+    header = header_of(worker, build, receipt.device, receipt.summary(), settings.detail, path)
     if not log.announce(receipt.to_json(), header.to_json()):
-        _say(f"rank {group.rank_in_group}: the trace cannot be written. Requests will be unknown until there is room.")
-    _say(f"rank {group.rank_in_group}: {receipt.headline}. Tracing to {settings.folder or 'standard output'}.")
-    v2_hooks.install(worker, markers, shape, log, settings.detail == "steps")
+        say(f"{rank}: the trace cannot be written. Requests will be unknown until there is room.")
+    say(f"{rank}: {receipt.headline}. Tracing to {settings.folder or 'standard output'}.")
+    v2_hooks.install(worker, markers, shape, log, settings.detail == "steps", path)
+
+
+def _safe_ring(wanted: str, device: Any, rank: str) -> str:
+    from vllm.utils.platform_utils import is_uva_available
+
+    if wanted == MAPPED and (reason := why_not_mapped(devices.describe(device), is_uva_available())):
+        say(f"{rank}: MARKERTRACE_RING=mapped is not used: {reason}.")
+        return COPIED
+    return wanted
 
 
 def _wait_for_ranks(seconds: float, advice: str) -> None:

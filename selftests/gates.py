@@ -12,6 +12,7 @@ import torch
 from markertrace.errors import MarkertraceError
 from markertrace.format.header import FAILED, PASSED, WAIVED, Build, Markers
 from markertrace.runtime_patches.tracer.layout import Shape
+from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH, StepPath
 from markertrace.selftests import devices, interpreter, marker_gate, sampling_gate
 from markertrace.selftests.devices import MemoryMeter
 from markertrace.selftests.results import COMPILE_LIMIT_S, CaseResult, GateResult, SelftestReceipt
@@ -39,6 +40,7 @@ class GateOptions:
     shape: Shape = Shape(slots=8, rows=4, vocabulary=154856, max_model_len=4096)  # noqa: RUF009
     waive_sampling: bool = False
     require_cupy: bool = False
+    path: StepPath = DEFAULT_PATH
 
 
 def run(
@@ -101,7 +103,7 @@ def _witnessed_cases(
             f"CuPy is required, but {witness.facts['reason']}. It needs a GPU, the extra cuda12 or cuda13, "
             "and a home folder or CUPY_CACHE_DIR that it can write."
         )
-    return marker_gate.run(receipt.marker, device, options.markers, options.shape, witness)
+    return marker_gate.run(receipt.marker, device, options.markers, options.shape, witness, options.path)
 
 
 def _run_gate(gate: GateResult, cases: Iterable[CaseResult], device: Any, give_up: Callable[[], None]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from markertrace.format.header import CPU, FAILED, PASSED, ROCM, WAIVED, Build, Device, SelftestSummary
+from markertrace.format.header import CPU, DIRECT, FAILED, PASSED, PLAIN, ROCM, WAIVED, Build, Device, SelftestSummary
 
 SCHEMA = "markertrace-selftest/1"
 NOT_RUN = "not_run"
@@ -43,6 +43,7 @@ class GateResult:
     compile_seconds: float = 0.0
     peak_bytes: int | None = None  # measured on CUDA only
     running: str = "set-up"  # the case that a hang or an exception is put down to
+    why_not_direct: str = "the marker gate did not compare them"  # it clears this if direct launches equal plain ones
 
     @property
     def seconds(self) -> float:
@@ -95,6 +96,11 @@ class SelftestReceipt:
         return PASSED if passed else FAILED
 
     @property
+    def launches(self) -> str:
+        """The quickest way to launch that the marker gate has shown to be exact on this device."""
+        return PLAIN if self.marker.why_not_direct else DIRECT
+
+    @property
     def headline(self) -> str:
         gates = f"marker gate {self.marker.status}, sampling gate {self.sampling.status}".replace("_", " ")
         clauses = [f"{gates} on {place_of(self.device)}"]
@@ -120,6 +126,7 @@ class SelftestReceipt:
             "summary": self.headline,
             "device": self.device,
             "cupy": self.witness,
+            "launches": {"path": self.launches, "reason": self.marker.why_not_direct or None},
             "free_bytes": {"before": self.free_bytes_before, "after": self.free_bytes_after},
             "build": self.build.to_json(),
             "marker": self.marker.to_json(),

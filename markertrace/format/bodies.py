@@ -84,6 +84,11 @@ class Commit(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         return {"at": self.position, "seen": _to_runs(self.observations), "tokens": self.tokens}
 
+    @staticmethod
+    def encode(position: int, observations: str, tokens_json: bytes) -> bytes:
+        """The text of `to_json`, for a writer that never holds its tokens as a list. Most of a log is commits."""
+        return b'{"at":%d,"seen":"%s","tokens":%s}' % (position, _to_runs(observations).encode(), tokens_json)
+
     @classmethod
     def from_json(cls, value: Any) -> Commit:
         position = field(value, "at", int)

@@ -16,6 +16,10 @@ MAX_RANKS = 4096
 PASSED, FAILED, WAIVED = "passed", "failed", "waived"
 #: Types of device. A CPU runs the kernels in Triton's interpreter.
 CUDA, ROCM, CPU = "cuda", "rocm", "cpu"
+#: How the tracer launches its kernels: straight to the compiled ones, or through Triton's ordinary dispatch.
+DIRECT, PLAIN = "direct", "plain"
+#: How slabs reach the host: by a copy, or by the device writing into pinned memory.
+COPIED, MAPPED = "copied", "mapped"
 #: A selftest's receipt begins with its status, so that a failure shows even where its later lines are lost.
 FAILED_SELFTEST_PREFIX = b'{"status":"failed"'
 
@@ -141,6 +145,8 @@ class Header:
     roles: Mapping[str, Sequence[int]]
     device: Device
     detail: str | None = None
+    launches: str = PLAIN  # the first release knew no other path, and its headers have neither key
+    ring: str = COPIED
     selftest: SelftestSummary
 
     def to_json(self) -> dict[str, Any]:
@@ -154,6 +160,8 @@ class Header:
             "roles": self.roles,
             "device": self.device,
             "detail": self.detail,
+            "launches": self.launches,
+            "ring": self.ring,
             "selftest": self.selftest.to_json(),
         }
 
@@ -177,6 +185,8 @@ class Header:
             roles={role: token_ids(roles, role) for role in roles},
             device=device,
             detail=value.get("detail"),
+            launches=value.get("launches", PLAIN),
+            ring=value.get("ring", COPIED),
             selftest=SelftestSummary.from_json(optional(value, "selftest", dict) or {}),
         )
 

@@ -1,17 +1,36 @@
-"""Servers that cannot be traced exactly, each refused by name before weights load."""
+"""Servers that cannot be traced exactly, each refused by name, and before weights load wherever that can be."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import Any
 
-from markertrace.errors import Refused
+from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.tracer.header import markers_of
+from markertrace.runtime_patches.tracer.tracer import Tracer
 
 _RUNNER = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
 _OBSERVED_RUNNER_METHODS = ("sample", "add_requests", "finish_requests")
 _SAMPLERS = ("vllm.v1.worker.gpu.sample.sampler.Sampler", "vllm.v1.watermarking.gpu_sampler.GPUWatermarkSampler")
 _REJECTION_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler.RejectionSampler"
 _OR_OFF = "or serve without MARKERTRACE=1"
+
+
+def say(message: str) -> None:
+    """Tell the operator, on a line of its own."""
+    os.write(2, f"markertrace: {message}\n".encode(errors="replace"))
+
+
+@contextlib.contextmanager
+def errors_said() -> Iterator[None]:
+    """Say why a start stops, as vLLM buries the exception in tracebacks."""
+    try:
+        yield
+    except MarkertraceError as error:
+        say(str(error))
+        raise
 
 
 def _name(cls: type) -> str:
@@ -60,3 +79,12 @@ def check_samplers(runner: Any) -> None:
     for sampler, known in ((runner.sampler, _SAMPLERS), (runner.rejection_sampler, (_REJECTION_SAMPLER,))):
         if sampler is not None and _name(type(sampler)) not in known:
             raise Refused(f"The model samples with {_name(type(sampler))}, which cannot be traced. Unset MARKERTRACE.")
+
+
+def check_warm_up(tracer: Tracer) -> None:
+    """Warm-up is the first time that the hooks meet the runner's own tensors. A fault there would recur in serving."""
+    if tracer.first_fault:
+        raise Refused(
+            f"The tracer failed during vLLM's warm-up, so requests would be unknown ({tracer.first_fault:.400}). "
+            f"Report this with the log. Try MARKERTRACE_LAUNCHES=plain and no MARKERTRACE_RING, {_OR_OFF}."
+        )

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from markertrace.format.header import Markers
-from markertrace.runtime_patches.runners.refusals import check_samplers
+from markertrace.runtime_patches.runners.refusals import check_samplers, check_warm_up, errors_said
 from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
+from markertrace.runtime_patches.tracer.settings import StepPath
 
 
-def install(worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_step: bool) -> None:
+def install(worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_step: bool, path: StepPath) -> None:
     """The tracer is made when the model has loaded: outside sleep mode's pool, and before the cache is sized."""
     load_model = worker.load_model
 
@@ -21,8 +22,9 @@ def install(worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_st
         worker.load_model = load_model
         load_model(*args, **kwargs)
         runner = worker.model_runner
-        check_samplers(runner)
-        tracer = V2Tracer(runner.sampler, markers, shape, log, every_step)
+        with errors_said():
+            check_samplers(runner)
+        tracer = V2Tracer(runner.sampler, markers, shape, log, every_step, path)
         tracer.ids_are_randomised = not getattr(envs, "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", False)
         tracer.writer.start()
         _trace_steps(runner, tracer)
@@ -66,6 +68,8 @@ def _trace_requests_after_warm_up(worker: Any, tracer: V2Tracer) -> None:
 
     def warm_up_then_arm(*args: Any, **kwargs: Any) -> Any:
         result = warm_up(*args, **kwargs)
+        with errors_said():
+            check_warm_up(tracer)
         runner.add_requests, runner.finish_requests = traced_add, traced_finish
         worker.compile_or_warm_up_model = warm_up
         return result

@@ -3,73 +3,117 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.tracer import kernels
+from markertrace.runtime_patches.tracer.launchers import ALIGNMENT, Launcher, variant_of
 from markertrace.runtime_patches.tracer.layout import FIELDS, Shape
 
 _STEPS_BEFORE_WRAP = 1 << 30
+#: vLLM makes the logits float32, but a custom processor may return them narrower.
+_LOGIT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def scratch_stride(ids: list[int], vocabulary: int) -> int:
-    """The shortest row in which no two (row, id) pairs share a cell.
-
-    Triton compiles one binary for strides that 16 divides and another for the rest. Matching the logits on that
-    point makes the launch on the scratch run the very binary that then stores to them.
-    """
+def scratch_stride(ids: Collection[int], aligned: bool) -> int:
+    """The shortest row in which no two (row, id) pairs share a cell. `aligned` is whether 16 is to divide it."""
     return next(
         stride
         for stride in itertools.count(2)
-        if (stride % 16 == 0) == (vocabulary % 16 == 0) and len({token % stride for token in ids}) == len(ids)
+        if (stride % ALIGNMENT == 0) == aligned and len({token % stride for token in ids}) == len(ids)
     )
 
 
+class Scratch:
+    """Zeros that stand in for the logits, in rows that overlap, as only the forced tokens' cells are ever written."""
+
+    def __init__(self, ids: Collection[int], shape: Shape, device: Any) -> None:
+        self._strides = {aligned: scratch_stride(ids, aligned) for aligned in (False, True)}
+        cells = shape.slots * shape.rows * max(self._strides.values()) + shape.vocabulary
+        self._zeros = torch.zeros(cells, dtype=torch.float32, device=device)
+        self._views = {dtype: self._zeros.view(dtype) for dtype in _LOGIT_TYPES}
+
+    def like(self, dtype: Any, stride: int) -> tuple[Any, int]:
+        """A tensor and a stride for which Triton picks the same compiled kernel as for such logits."""
+        return self._views.get(dtype, self._zeros), self._strides[stride % ALIGNMENT == 0]
+
+    def clear(self) -> None:
+        self._zeros.zero_()
+
+
 class Observer:
-    """The stock kernel never reads the logits. So when it is launched on a zeroed scratch, what appears there is
-    its own decision, even for a logit that was 1e9 already.
+    """Launches the budget's kernel on a scratch, and the tracer's own kernels around it.
+
+    The budget's kernel never reads the logits. So what appears on a zeroed scratch is its own decision, even for a
+    logit that was 1e9 already. The tracer's kernels are specialised on nothing, so their variants are just the types
+    of vLLM's tensors.
     """
 
-    def __init__(self, markers: Markers, shape: Shape, device: Any) -> None:
+    def __init__(
+        self, markers: Markers, shape: Shape, device: Any, budget_kernel: Any, launcher: Callable[[Any], Launcher]
+    ) -> None:
         ids = sorted(set(markers.forced_end))
-        self._shape, self._id_count = shape, len(ids)
-        self._padded_rows = 1 << (shape.rows - 1).bit_length()
-        self._stride = scratch_stride(ids, shape.vocabulary)
+        self._max_rows = shape.slots * shape.rows
         self._ids = torch.tensor(ids, dtype=torch.int32, device=device)
-        cells = shape.slots * shape.rows * self._stride + shape.vocabulary
-        self._scratch = torch.zeros(cells, dtype=torch.float32, device=device)
+        self._scratch = Scratch(ids, shape, device)
         self._notes = torch.zeros(shape.slots, FIELDS, shape.rows, dtype=torch.int32, device=device)
-        slabs = torch.zeros_like(self._notes)
-        self._slabs = [slabs[:count] for count in range(shape.slots + 1)]
         self._step = 1
+
+        self._budget = launcher(budget_kernel)
+        self._note_stores = launcher(kernels.note_stores)
+        self._note_no_launch = launcher(kernels.note_no_launch)
+        self._gather_slabs = launcher(kernels.gather_slabs)
+        self._stores_keywords = {"MARKER_IDS": len(ids), "ROWS": shape.rows}
+        self._no_launch_keywords = {"ROWS": shape.rows}
+        padded_rows = 1 << (shape.rows - 1).bit_length()
+        self._gather_keywords = {"ROWS": shape.rows, "PADDED_ROWS": padded_rows, "num_warps": 1}
 
     def begin_step(self) -> None:
         self._step = self._step % _STEPS_BEFORE_WRAP + 1
 
-    def before_store(self, stock: Any, grid: tuple[int], args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    def before_store(self, rows: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        """Takes the arguments that vLLM is about to launch the budget's kernel with."""
+        if rows > self._max_rows:
+            raise ValueError(f"the budget's kernel got {rows} rows, more than the server's settings allow")
         logits, logits_stride, slots, budgets, _, _, lengths, _, local_rows, last_opens, last_closes = args[:11]
-        if grid[0] > self._shape.slots * self._shape.rows:
-            raise ValueError(f"the budget's kernel got {grid[0]} rows, more than the server's settings allow")
-        stock[grid](self._scratch, self._stride, *args[2:], **constants)
-        kernels.note_stores[grid](
-            self._notes, self._step, self._scratch, self._stride, self._ids, logits, logits_stride, logits.shape[1],
-            slots, local_rows, lengths, budgets, last_opens, last_closes, self._id_count, self._shape.rows,
+        logits_type = logits.dtype
+        scratch, stride = self._scratch.like(logits_type, logits_stride)
+        on_scratch = (scratch, stride, *args[2:])
+        variant = variant_of(on_scratch, constants)
+        self._budget.launch(rows, variant, on_scratch, constants)
+
+        note_args = (
+            self._notes, self._step, scratch, stride, self._ids, logits, logits_stride, logits.shape[1],
+            slots, local_rows, lengths, budgets, last_opens, last_closes,
         )  # fmt: skip
+        # The budget's variant has the type of each of these tensors but the logits.
+        self._note_stores.launch(rows, (logits_type, variant), note_args, self._stores_keywords)
 
     def no_launch(self, mark: int, slots: Any, local_rows: Any, lengths: Any) -> None:
-        grid = (slots.shape[0],)
-        kernels.note_no_launch[grid](self._notes, self._step, mark, slots, local_rows, lengths, self._shape.rows)
+        args = (self._notes, self._step, mark, slots, local_rows, lengths)
+        variant = (slots.dtype, local_rows.dtype, lengths.dtype)
+        self._note_no_launch.launch(slots.shape[0], variant, args, self._no_launch_keywords)
 
-    def after_commit(self, slots: Any, tokens: Any, counts: Any, lengths: Any) -> Any:
-        slabs = self._slabs[slots.shape[0]]
-        kernels.gather_slabs[(slots.shape[0],)](
-            slabs, self._notes, self._step, slots, tokens, tokens.stride(0), tokens.shape[1], counts, lengths,
-            self._shape.rows, self._padded_rows, num_warps=1,
-        )  # fmt: skip
-        return slabs
+    def after_commit(self, slabs: Any, first: int, slots: Any, tokens: Any, counts: Any, lengths: Any) -> None:
+        """Write a slab for each of `slots` into `slabs`, from index `first` on."""
+        args = (
+            slabs,
+            first,
+            self._notes,
+            self._step,
+            slots,
+            tokens,
+            tokens.stride(0),
+            tokens.shape[1],
+            counts,
+            lengths,
+        )
+        variant = (slots.dtype, tokens.dtype, counts.dtype, lengths.dtype)
+        self._gather_slabs.launch(slots.shape[0], variant, args, self._gather_keywords)
 
     def forget(self) -> None:
         """After a fault between the two launches, a store left on the scratch would be read again."""
-        self._scratch.zero_()
+        self._scratch.clear()

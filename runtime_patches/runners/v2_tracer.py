@@ -7,11 +7,15 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from markertrace.format.header import Markers
+import torch
+
+from markertrace.format.header import DIRECT, MAPPED, Markers
 from markertrace.runtime_patches.runners.v2_observer import Observer
-from markertrace.runtime_patches.tracer.layout import BYPASSED, SKIPPED, Shape
+from markertrace.runtime_patches.tracer.launchers import DirectLauncher, PlainLauncher
+from markertrace.runtime_patches.tracer.layout import BYPASSED, FIELDS, SKIPPED, Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.ring import Ring
+from markertrace.runtime_patches.tracer.settings import PLAIN_PATH, StepPath
 from markertrace.runtime_patches.tracer.tracer import OVERFLOW, Placement, Tracer
 
 BUDGET_MODULE = "vllm.v1.worker.gpu.sample.thinking_budget"
@@ -30,15 +34,30 @@ class KernelStandIn:
 class V2Tracer(Tracer):
     """Making one hooks the sampler. For each step, call `begin_step` before sampling and `commit` after the commit."""
 
-    def __init__(self, sampler: Any, markers: Markers, shape: Shape, log: TraceLog, every_step: bool = False) -> None:
+    def __init__(
+        self,
+        sampler: Any,
+        markers: Markers,
+        shape: Shape,
+        log: TraceLog,
+        every_step: bool = False,
+        path: StepPath = PLAIN_PATH,
+    ) -> None:
         self._states = sampler.req_states
         self._budget_state = sampler.thinking_budget_state
-        super().__init__(Ring(shape, pinned=self._states.device.type == "cuda"), markers, log, every_step)
-        self.observer = Observer(markers, shape, self._states.device)
+        device = self._states.device
+        super().__init__(Ring(shape, pinned=device.type == "cuda"), markers, log, every_step)
         self._batch: Iterable[str] = ()
         self._budget_was_launched = False
         self._budget_module: Any = importlib.import_module(BUDGET_MODULE)
         self._stock_kernel = self._budget_module._thinking_budget_kernel
+
+        launcher = DirectLauncher if path.launches == DIRECT else PlainLauncher
+        self.observer = Observer(markers, shape, device, self._stock_kernel, launcher)
+        self._send_slabs = self._gather_into_ring if path.ring == MAPPED else self._gather_and_copy
+        slabs = torch.zeros(shape.slots, FIELDS, shape.rows, dtype=torch.int32, device=device)
+        self._slabs_by_count = [slabs[:count] for count in range(shape.slots + 1)]
+
         self._observed_kernel = KernelStandIn(self._observe_then_store)
         self._stock_stage = sampler.apply_sampling_params
         sampler.apply_sampling_params = self._stage
@@ -54,11 +73,24 @@ class V2Tracer(Tracer):
     def commit(self, slots: Any, tokens: Any, counts: Any) -> None:
         """What was kept is read from the new lengths, so vLLM's commit may trim."""
         try:
-            slabs = self.observer.after_commit(slots, tokens, counts, self._states.total_len.gpu)
-            if not self.ring.push(slabs):
+            if not self._send_slabs(slots, tokens, counts):
                 self.give_up(self._batch, OVERFLOW)
         except Exception as error:
-            self.give_up(self._batch, f"fault at the commit: {error!r}")
+            self.fault(self._batch, "at the commit", error)
+
+    def _gather_and_copy(self, slots: Any, tokens: Any, counts: Any) -> bool:
+        slabs = self._slabs_by_count[slots.shape[0]]
+        self.observer.after_commit(slabs, 0, slots, tokens, counts, self._states.total_len.gpu)
+        return self.ring.push(slabs)
+
+    def _gather_into_ring(self, slots: Any, tokens: Any, counts: Any) -> bool:
+        count = slots.shape[0]
+        first = self.ring.reserve(count)
+        if first is None:
+            return False
+        self.observer.after_commit(self.ring.tensor, first, slots, tokens, counts, self._states.total_len.gpu)
+        self.ring.head += count
+        return True
 
     def _stage(
         self, logits: Any, slots: Any, request_slots: Any, host_slots: Any, positions: Any, inputs: Any, rows: Any,
@@ -78,15 +110,15 @@ class V2Tracer(Tracer):
                 mark = BYPASSED if self._budget_state.use_thinking_budget[host_slots].any() else SKIPPED
                 self.observer.no_launch(mark, slots, rows, self._states.total_len.gpu)
             except Exception as error:
-                self.give_up(self._batch, f"fault while noting a skipped stage: {error!r}")
+                self.fault(self._batch, "while noting a skipped stage", error)
         return result
 
     def _observe_then_store(self, grid: tuple[int], *args: Any, **constants: Any) -> Any:
-        """Stands in for a launch of the budget's kernel while `_stage` runs."""
+        """Stands in for a launch of the budget's kernel while `_stage` runs. vLLM's store is launched as ever."""
         self._budget_was_launched = True
         try:
-            self.observer.before_store(self._stock_kernel, grid, args, constants)
+            self.observer.before_store(grid[0], args, constants)
         except Exception as error:
-            self.give_up(self._batch, f"fault while observing the budget: {error!r}")
+            self.fault(self._batch, "while observing the budget", error)
             self.observer.forget()
         return self._stock_kernel[grid](*args, **constants)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +42,7 @@ class Collated:
     """Slabs in order of slot and then of step, with what they committed and stored."""
 
     per_request: list[RequestPart]  # in the order of the tenures; one with no slab here is left out
-    tokens: Words
+    tokens: bytes  # as int32
     observations: str  # a letter for each token
     slabs: Words
     lengths_before: Words  # for each slab, its request's length before that step
@@ -97,7 +97,7 @@ def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure]) -> C
     # vLLM may trim a step, so what it kept is read from how the request's length grew.
     lengths_before = _lengths_before(slabs, runs)
     growth = slabs[:, layout.LENGTH, 0] - lengths_before
-    rows_kept = growth.clip(0, rows_in_a_slab)
+    rows_kept = _clip(growth, rows_in_a_slab)
     is_kept = np.arange(rows_in_a_slab, dtype=np.int32) < rows_kept[:, None]
     kept_places = np.flatnonzero(is_kept)
 
@@ -115,7 +115,7 @@ def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure]) -> C
     columns = runs.tenures, first_slabs, end_slabs, first_tokens, end_tokens, first_stores, end_stores, consistent
     return Collated(
         per_request=list(map(RequestPart._make, zip(*columns, strict=True))),
-        tokens=_field(slabs, layout.TOKEN).take(kept_places),
+        tokens=_field(slabs, layout.TOKEN).take(kept_places).tobytes(),
         observations=_letters(marks.take(kept_places)),
         slabs=slabs,
         lengths_before=lengths_before,
@@ -138,7 +138,7 @@ def _find_runs(sorted_slabs: Words, order: Indices, first_number: int, tenures: 
     keys = sorted_slabs[:, layout.SLOT, 0].view(np.uint32).astype(np.int64) * keys_in_a_slot + order
     slots = np.array([tenure.slot for tenure in tenures])
     numbers = np.array([[tenure.first_slab for tenure in tenures], [tenure.end_slab for tenure in tenures]])
-    numbers_here = (numbers - first_number).clip(0, count)
+    numbers_here = _clip(numbers - first_number, count)
     bounds = keys.searchsorted((slots * keys_in_a_slot + numbers_here).T)
     present = np.flatnonzero(bounds[:, 0] < bounds[:, 1])
     return _Runs([tenures[index] for index in present.tolist()], bounds[present])
@@ -165,6 +165,11 @@ def _inconsistent_slabs(slabs: Words, marks: Words, lengths_before: Words, growt
 def _field(slabs: Words, field: int) -> Words:
     """One field of every slab, as a contiguous [slab, row]. `take` copies whole rows, which slicing does not."""
     return slabs.take([field], axis=1)[:, 0]
+
+
+def _clip(values: NDArray[Any], largest: int) -> Any:
+    """Several times quicker than numpy's own on short arrays."""
+    return np.minimum(np.maximum(values, 0), largest)
 
 
 def _letters(marks: Words) -> str:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
+from array import array
 from collections.abc import Sequence
 
 from markertrace.format import records
 from markertrace.format.bodies import Settings
 from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.pacing import Pacer
 from markertrace.runtime_patches.tracer.requests import SlotTenure
 
 _TOKEN_BYTES = 4
+_TOKENS_PACKED_AT_ONCE = 1 << 14
 #: Settings other than the budget that can decide a token, and the names that a close lists them by.
 _SHAPING = {
     "logit_bias": "bias",
@@ -21,9 +25,9 @@ _SHAPING = {
 }
 
 
-def describe_request(tenure: SlotTenure, markers: Markers) -> Settings:
+def describe_request(tenure: SlotTenure, markers: Markers, pacer: Pacer) -> Settings:
     params, length = tenure.params, tenure.request.prompt_length
-    prompt = records.pack_tokens(tenure.prefill)[: length * _TOKEN_BYTES]
+    prompt = _pack(tenure.prefill, pacer)[: length * _TOKEN_BYTES]
     budget = params.thinking_token_budget
     return Settings(
         prompt_length=length,
@@ -39,6 +43,19 @@ def describe_request(tenure: SlotTenure, markers: Markers) -> Settings:
         top_k=params.top_k,
         shaping=[name for setting, name in _SHAPING.items() if getattr(params, setting, None)],
     )
+
+
+def _pack(tokens: Sequence[int], pacer: Pacer) -> bytes:
+    """Newer releases keep a prompt in an array, which is packed already. A long list is packed in several turns."""
+    if isinstance(tokens, array) and tokens.itemsize == _TOKEN_BYTES and sys.byteorder == "little":
+        return tokens.tobytes()
+    if len(tokens) <= _TOKENS_PACKED_AT_ONCE:
+        return records.pack_tokens(tokens)
+    parts = []
+    for first in range(0, len(tokens), _TOKENS_PACKED_AT_ONCE):
+        parts.append(records.pack_tokens(tokens[first : first + _TOKENS_PACKED_AT_ONCE]))
+        pacer.pause_if_due()
+    return b"".join(parts)
 
 
 def _last_position(packed: bytes, marker: Sequence[int]) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from markertrace.format.header import Build, Device, Header, Markers, SelftestSummary, Topology
 from markertrace.format.roles import roles_in
 from markertrace.runtime_patches.tracer.layout import Shape
+from markertrace.runtime_patches.tracer.settings import StepPath
 
 
 def markers_of(config: Any) -> Markers:
@@ -20,7 +21,9 @@ def shape_of(runner: Any) -> Shape:
     return Shape(states.max_num_reqs, states.num_speculative_steps + 1, states.vocab_size, states.max_model_len)
 
 
-def header_of(worker: Any, build: Build, device: Device, selftest: SelftestSummary, detail: str) -> Header:
+def header_of(
+    worker: Any, build: Build, device: Device, selftest: SelftestSummary, detail: str, path: StepPath
+) -> Header:
     config = worker.vllm_config
     parallel, model = config.parallel_config, config.model_config
     return Header(
@@ -42,6 +45,8 @@ def header_of(worker: Any, build: Build, device: Device, selftest: SelftestSumma
         roles=_roles(model),
         device=device,
         detail=detail,
+        launches=path.launches,
+        ring=path.ring,
         selftest=selftest,
     )
 

@@ -1,6 +1,7 @@
 """The tracer's kernels. They read vLLM's tensors and write only the tracer's own.
 
-No argument is specialised, so the gate's launches compile all that serving needs.
+No argument is specialised, so the gate's launches compile all that serving needs, and only a tensor's type can call
+for another compiled kernel.
 """
 
 # mypy: allow-untyped-decorators, allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
@@ -42,13 +43,13 @@ def _top_and_mass(row, vocabulary):
     best = tl.full([BLOCK], float("-inf"), tl.float32)
     best_token = lanes
     for first in range(0, vocabulary, BLOCK):
-        logits = tl.load(row + first + lanes, mask=first + lanes < vocabulary, other=float("-inf"))
+        logits = tl.load(row + first + lanes, mask=first + lanes < vocabulary, other=float("-inf")).to(tl.float32)
         best_token = tl.where(logits > best, first + lanes, best_token)
         best = tl.maximum(best, logits)
     top = tl.max(best, axis=0)
     mass = tl.zeros([BLOCK], tl.float32)
     for first in range(0, vocabulary, BLOCK):
-        logits = tl.load(row + first + lanes, mask=first + lanes < vocabulary, other=float("-inf"))
+        logits = tl.load(row + first + lanes, mask=first + lanes < vocabulary, other=float("-inf")).to(tl.float32)
         mass += tl.exp(logits - top)
     return top, tl.min(tl.where(best == top, best_token, vocabulary), axis=0), tl.sum(mass, axis=0)
 
@@ -73,7 +74,7 @@ def note_stores(
     tl.store(note + MARK * ROWS, tl.where(stored < 0, DECLINED, STORED))
     tl.store(note + POSITION * ROWS, tl.load(lengths + slot) + local_row)
     if stored >= 0:
-        logit = tl.load(logits + row * logits_stride + stored)
+        logit = tl.load(logits + row * logits_stride + stored).to(tl.float32)
         top, top_token, mass = _top_and_mass(logits + row * logits_stride, vocabulary)
         tl.store(note + STORED_TOKEN * ROWS, stored)
         tl.store(note + LOGIT * ROWS, _bits(logit))
@@ -101,7 +102,7 @@ def note_no_launch(notes, step, mark, slots, local_rows, lengths, ROWS: tl.const
 
 @_unspecialised
 def gather_slabs(
-    slabs, notes, step, slots, tokens, tokens_stride, tokens_width, counts, lengths,
+    slabs, first, notes, step, slots, tokens, tokens_stride, tokens_width, counts, lengths,
     ROWS: tl.constexpr, PADDED_ROWS: tl.constexpr,
 ):  # fmt: skip
     """One program a request, after the commit: this step's notes beside the tokens and the new length."""
@@ -119,4 +120,5 @@ def gather_slabs(
     slab = tl.where(field == SLOT, slot, slab)
     slab = tl.where(field == LENGTH, tl.load(lengths + slot, mask=live, other=0), slab)
     slab = tl.where(field == SAMPLED, count, slab)
-    tl.store(slabs + request * (FIELDS * ROWS) + field * ROWS + row, slab, mask=(field < FIELDS) & (row < ROWS))
+    place = slabs + (first + request).to(tl.int64) * (FIELDS * ROWS)
+    tl.store(place + field * ROWS + row, slab, mask=(field < FIELDS) & (row < ROWS))

@@ -11,6 +11,7 @@ MARK, POSITION, STORED_TOKEN, LOGIT, PROBABILITY, TOP_TOKEN, BUDGET, LAST_OPEN, 
 # Written at the commit. All but TOKEN repeat along the rows.
 TOKEN, SLOT, LENGTH, SAMPLED = range(9, 13)
 FIELDS = 13
+WORD_BYTES = 4
 #: Until the commit, a request's notes wait in a table of slabs. There, the place of TOKEN holds the number of the step
 #: that wrote the note, as a note from another step is no evidence.
 NOTED_STEP = 9

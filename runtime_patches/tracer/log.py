@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
 from markertrace.format import records
-from markertrace.format.bodies import KIND_OF_TYPE, RecordBody
+from markertrace.format.bodies import KIND_OF_TYPE, Commit, RecordBody
 from markertrace.format.header import Dropped
+from markertrace.runtime_patches.tracer.encoding import encode, encode_tokens
 from markertrace.runtime_patches.tracer.requests import Request
 from markertrace.runtime_patches.tracer.sinks import Sink
 
@@ -18,27 +17,7 @@ from markertrace.runtime_patches.tracer.sinks import Sink
 HEADER_EVERY_BYTES = 1 << 20
 HEADER_EVERY_S = 60.0
 _HEADER_SERIAL, _SELFTEST_SERIAL = 0, 1
-
-_ascii_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-
-
-def _encoder() -> Callable[[Any], bytes]:
-    def plain(value: Any) -> bytes:
-        return _ascii_json(value).encode()
-
-    try:
-        import orjson
-    except ImportError:
-        return plain
-
-    def quick(value: Any) -> bytes:
-        try:
-            text = orjson.dumps(value)
-        except TypeError:  # an integer beyond 64 bits, or a lone surrogate
-            return plain(value)
-        return text if text.isascii() else plain(value)
-
-    return quick
+_COMMIT = KIND_OF_TYPE[Commit]
 
 
 def process_identity(engine: str, rank: int) -> str:
@@ -48,7 +27,6 @@ def process_identity(engine: str, rank: int) -> str:
 class TraceLog:
     def __init__(self, process: str, sink: Sink) -> None:
         self._process, self._sink = process, sink
-        self._encode = _encoder()
         self._header = b""
         self._header_time, self._since_header = 0.0, 0
         self._sequence = 0
@@ -58,26 +36,25 @@ class TraceLog:
 
     def announce(self, receipt: dict[str, Any], header: dict[str, Any] | None) -> bool:
         """Log the selftest's receipt and, if the server may go on, the header. False if that could not be written."""
-        self._add("selftest", records.NO_REQUEST, _SELFTEST_SERIAL, 0, self._encode(receipt))
+        self._add("selftest", records.NO_REQUEST, _SELFTEST_SERIAL, 0, encode(receipt))
         if header is not None:
-            self._header = self._encode(header)
+            self._header = encode(header)
             self._add_header()
         self.flush()
         return not self._lines_dropped
 
     def write(self, request: Request, body: RecordBody) -> None:
-        if request.closed:
-            return
-        if not self._lines:
-            self._repeat_header_if_due()
-        kind, text = KIND_OF_TYPE[type(body)], self._encode(body.to_json())
-        request.next_piece += self._add(kind, request.name, request.serial, request.next_piece, text)
+        self._write_text(request, KIND_OF_TYPE[type(body)], encode(body.to_json()))
+
+    def write_commit(self, request: Request, position: int, observations: str, packed_tokens: bytes) -> None:
+        """Like `write` with a `Commit`, but it makes no Python object of a token."""
+        self._write_text(request, _COMMIT, Commit.encode(position, observations, encode_tokens(packed_tokens)))
 
     def flush(self, requests_dropped: int = 0) -> None:
         counts = Dropped(requests_dropped, self._lines_dropped)
         if counts != self._reported and self._lines:
             self._reported, self._report_serial = counts, self._report_serial + 1
-            self._add("dropped", records.NO_REQUEST, self._report_serial, 0, self._encode(counts.to_json()))
+            self._add("dropped", records.NO_REQUEST, self._report_serial, 0, encode(counts.to_json()))
         if not self._lines:
             return
         lines, self._lines = self._lines, []
@@ -85,6 +62,13 @@ class TraceLog:
         if dropped := self._sink.write(lines):
             self._lines_dropped += dropped
             self._since_header = HEADER_EVERY_BYTES + 1  # the header may have been among them
+
+    def _write_text(self, request: Request, kind: str, text: bytes) -> None:
+        if request.closed:
+            return
+        if not self._lines:
+            self._repeat_header_if_due()
+        request.next_piece += self._add(kind, request.name, request.serial, request.next_piece, text)
 
     def _repeat_header_if_due(self) -> None:
         stale = self._since_header > HEADER_EVERY_BYTES or time.monotonic() - self._header_time > HEADER_EVERY_S

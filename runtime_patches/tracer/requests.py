@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 #: The `end_slab` of a tenure that has not ended.
 STILL_RUNNING = 1 << 62
@@ -29,7 +28,7 @@ class Request:
     next_piece: int = 0
     steps: int = 0
     length: int = 0  # of the prompt and the commits so far
-    held_tokens: array[int] = field(default_factory=lambda: array("i"))  # committed, and not yet written
+    held_tokens: bytes = b""  # committed and not yet written, as int32
     held_observations: str = ""  # a letter for each of those
     held_since: float = 0.0
     last_commit_time: float = 0.0
@@ -56,8 +55,7 @@ class SlotTenure:
         return _QUEUED_OVERHEAD + self.prefill_length
 
 
-@dataclass(slots=True, frozen=True)
-class RequestEnd:
+class RequestEnd(NamedTuple):
     """The end of a request's trace, due once the slabs before `end_slab` are written. A cause means it was given up."""
 
     request: Request

@@ -1,7 +1,7 @@
 """Carries slabs from the device to the writer's thread, with neither side waiting for the other.
 
 The writer makes no CUDA call, which could invalidate a graph capture. It fills what it has read with a word that no
-slab holds, so a slab has arrived exactly when none of its words is that one, in whatever order the copy lands.
+slab holds, so a slab has arrived exactly when none of its words is that one, in whatever order they land.
 """
 
 from __future__ import annotations
@@ -12,42 +12,61 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from markertrace.runtime_patches.tracer.layout import FIELDS, NOT_ARRIVED, Shape
+from markertrace.runtime_patches.tracer.layout import FIELDS, NOT_ARRIVED, WORD_BYTES, Shape
 
-STEPS_OF_SLACK = 512
+#: The ring holds this many full steps if they fit in MAX_BYTES, and otherwise as many as do, but never under MIN_STEPS.
+MAX_STEPS = 512
+MIN_STEPS = 64
+MAX_BYTES = 128 << 20  # a power of two, as torch rounds pinned blocks up to one
+_MIN_SLABS_A_STEP = 16  # small batches take quicker steps
+
+
+def capacity_for(shape: Shape) -> int:
+    """How many slabs a server's ring holds."""
+    slabs_a_step = max(shape.slots, _MIN_SLABS_A_STEP)
+    steps_that_fit = MAX_BYTES // (slabs_a_step * FIELDS * shape.rows * WORD_BYTES)
+    return slabs_a_step * min(MAX_STEPS, max(MIN_STEPS, steps_that_fit))
 
 
 class Ring:
     """Slabs are numbered from 0 for ever. Only the worker's thread moves `head`, and only the writer moves `tail`."""
 
     def __init__(self, shape: Shape, pinned: bool) -> None:
-        self.capacity = STEPS_OF_SLACK * max(shape.slots, 16)
-        self._tensor = torch.empty(
-            self.capacity, FIELDS, shape.rows, dtype=torch.int32, device="cpu", pin_memory=pinned
-        )
-        self._array: NDArray[np.int32] = self._tensor.numpy()
+        self.capacity = capacity_for(shape)
+        self.tensor = torch.empty(self.capacity, FIELDS, shape.rows, dtype=torch.int32, device="cpu", pin_memory=pinned)
+        self._strides = self.tensor.stride()
+        self._array: NDArray[np.int32] = self.tensor.numpy()
         self._array.fill(NOT_ARRIVED)
         self.head = 0
         self.tail = 0
 
     def push(self, slabs: Any) -> bool:
         """Queue one copy on the current stream, behind the kernel that wrote `slabs`. False if the ring is full."""
-        count, offset = slabs.shape[0], self.head % self.capacity
-        padding = self.capacity - offset if offset + count > self.capacity else 0
-        if self.head + padding + count - self.tail > self.capacity:
+        size = slabs.shape
+        first = self.reserve(size[0])
+        if first is None:
             return False
-        if padding:
-            self._array[offset:] = -1  # slabs of no slot, so that the copy need not be split
-            self.head += padding
-            offset = 0
-        self._tensor[offset : offset + count].copy_(slabs, non_blocking=True)
-        self.head += count
+        room = self.tensor.as_strided(size, self._strides, first * self._strides[0])  # quicker than a slice
+        room.copy_(slabs, non_blocking=True)
+        self.head += size[0]
         return True
+
+    def reserve(self, count: int) -> int | None:
+        """Where in `tensor` there is room for `count` slabs, or None. Move `head` once they are on their way."""
+        first = self.head % self.capacity
+        padding = self.capacity - first if first + count > self.capacity else 0
+        if self.head + padding + count - self.tail > self.capacity:
+            return None
+        if not padding:
+            return first
+        self._array[first:] = -1  # slabs of no slot, so that a step need not be split
+        self.head += padding
+        return 0
 
     def pop(self) -> NDArray[np.int32]:
         """The slabs from `tail` on that have arrived, as far as the end of the buffer."""
-        offset = self.tail % self.capacity
-        window = self._array[offset : offset + self.head - self.tail]
+        first = self.tail % self.capacity
+        window = self._array[first : first + self.head - self.tail]
         slabs = window.copy()
         missing = (slabs == NOT_ARRIVED).ravel()
         if missing.any():

@@ -8,10 +8,34 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError
+from markertrace.format.header import COPIED, DIRECT, MAPPED, PLAIN, Device
 from markertrace.runtime_patches.tracer.sinks import Folder, Sink, Stdout
 
 MIN_CAP = 1 << 20
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
+
+
+@dataclass(frozen=True)
+class StepPath:
+    """How a step's work reaches the device, and how its slabs come back."""
+
+    launches: str
+    ring: str
+
+
+#: Leans on nothing unusual in Triton or the device.
+PLAIN_PATH = StepPath(PLAIN, COPIED)
+#: What a server takes unless it is told otherwise, or its marker gate finds that direct launches differ.
+DEFAULT_PATH = StepPath(DIRECT, COPIED)
+
+
+def why_not_mapped(device: Device, has_uva: bool) -> str:
+    """Why this device must not write into pinned memory, or nothing if it may."""
+    if device.get("confidential_compute"):
+        return "under Confidential Computing, the device's view of pinned memory is not coherent"
+    if not has_uva:
+        return "vLLM finds no unified virtual addressing here"
+    return ""
 
 
 @dataclass(frozen=True)
@@ -20,6 +44,7 @@ class Settings:
     folder: Path | None = None
     max_bytes: int | None = None
     waive_sampling_gate: bool = False
+    path: StepPath = DEFAULT_PATH  # as wanted; start-up may fall back
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> Settings:
@@ -32,6 +57,10 @@ class Settings:
             folder=Path(folder).absolute() if folder else None,
             max_bytes=_size(cap) if cap else None,
             waive_sampling_gate=bool(_choice(environment, "MARKERTRACE_WAIVE", ("sampling",))),
+            path=StepPath(
+                launches=_choice(environment, "MARKERTRACE_LAUNCHES", (DIRECT, PLAIN)) or DEFAULT_PATH.launches,
+                ring=_choice(environment, "MARKERTRACE_RING", (COPIED, MAPPED)) or DEFAULT_PATH.ring,
+            ),
         )
 
     def open_sink(self, process: str) -> Sink:

@@ -37,6 +37,7 @@ class Tracer(ABC):
         self.ring = ring
         self.writer = Writer(ring, markers, log, every_step)
         self.ids_are_randomised = True
+        self.first_fault = ""  # kept even if it touched no known request, as in warm-up
         self._requests: dict[str, Request] = {}
         self._tenure_of_slot: dict[int, SlotTenure] = {}
         self._serials = itertools.count(1)
@@ -49,7 +50,7 @@ class Tracer(ABC):
         try:
             self._admit(worker_id, prefill, params)
         except Exception as error:
-            self.give_up([worker_id], f"fault while admitting: {error!r}")
+            self.fault([worker_id], "while admitting", error)
 
     def finish(self, worker_ids: Iterable[str]) -> None:
         for worker_id in worker_ids:
@@ -57,6 +58,11 @@ class Tracer(ABC):
             if request and not request.given_up:
                 self._end_tenure(request.tenure)
                 self.writer.inbox.append(RequestEnd(request, self.ring.head))
+
+    def fault(self, worker_ids: Iterable[str], when: str, error: Exception) -> None:
+        cause = f"fault {when}: {error!r}"
+        self.first_fault = self.first_fault or cause
+        self.give_up(worker_ids, cause)
 
     def give_up(self, worker_ids: Iterable[str], cause: str) -> None:
         """End these requests' traces with the cause. They are served as usual, and come out unknown."""

@@ -6,16 +6,19 @@ import threading
 import time
 from collections import deque
 
-from markertrace.format.bodies import Commit, End, Lost, Resume
+from markertrace.format.bodies import End, Lost, Resume
 from markertrace.format.header import Markers
 from markertrace.format.names import request_name
 from markertrace.runtime_patches.tracer.collate import Collated, collate
 from markertrace.runtime_patches.tracer.describe import describe_request
+from markertrace.runtime_patches.tracer.layout import WORD_BYTES
 from markertrace.runtime_patches.tracer.log import TraceLog
+from markertrace.runtime_patches.tracer.pacing import Pacer, period_for, until_next_round
 from markertrace.runtime_patches.tracer.requests import Request, RequestEnd, SlotTenure
 from markertrace.runtime_patches.tracer.ring import Ring
 
 TOKENS_IN_A_PIECE = 100  # fits one line, with six-digit ids
+_PIECE_BYTES = TOKENS_IN_A_PIECE * WORD_BYTES
 #: Tokens that do not fill a piece are written once their request is idle for this long, or they are this old.
 MAX_IDLE_S = 3.0
 MAX_HOLD_S = 30.0
@@ -39,6 +42,7 @@ class Writer:
         self._tenures: list[SlotTenure] = []
         self._ends: deque[RequestEnd] = deque()
         self._round_time = self._sweep_time = time.monotonic()
+        self._pacer = Pacer()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="markertrace-writer", daemon=True)
 
@@ -63,17 +67,17 @@ class Writer:
 
     @property
     def period_s(self) -> float:
-        """Each round visits every live request, so a busy server gets fewer rounds of more steps."""
-        return min(0.5 + 0.002 * len(self._tenures), 1.0)
+        return period_for(len(self._tenures))
 
     def _run(self) -> None:
-        while not self._stopping.wait(self.period_s):
+        while not self._stopping.wait(until_next_round(self.period_s)):
             self.drain()
         self.drain(everything=True)
 
     def drain(self, everything: bool = False) -> None:
         """One round. With `everything`, no token is held back for a fuller piece."""
         self._round_time = time.monotonic()
+        self._pacer.begin_turn()
         try:
             self._read_slabs()
             if self._ring.tail % self._ring.capacity == 0:  # a read stops at the buffer's end
@@ -83,7 +87,7 @@ class Writer:
                 self._sweep(everything)
         except Exception as error:
             for tenure in self._tenures:
-                del tenure.request.held_tokens[:]
+                tenure.request.held_tokens, tenure.request.held_observations = b"", ""
                 self._close(tenure.request, f"fault in the writer: {error!r}")
         self._log.flush(self.requests_dropped)
 
@@ -96,6 +100,7 @@ class Writer:
 
     def _read_inbox(self) -> None:
         while self.inbox:
+            self._pacer.pause_if_due()
             item = self.inbox.popleft()
             if isinstance(item, RequestEnd):
                 self._ends.append(item)
@@ -110,16 +115,16 @@ class Writer:
         if not request.name:
             request.name, request.length = request_name(request.client_id), request.prompt_length
             try:
-                self._log.write(request, describe_request(tenure, self._markers))
+                self._log.write(request, describe_request(tenure, self._markers, self._pacer))
             except Exception as error:
                 self._close(request, f"fault while describing it: {error!r}")
         tenure.prefill, tenure.params = (), None
 
     def _take(self, collated: Collated) -> None:
         """Give each request its part. This loop runs for every live request in every round."""
-        token_bytes, token_size = collated.tokens.tobytes(), collated.tokens.itemsize
-        observations, now = collated.observations, self._round_time
+        tokens, observations, now = collated.tokens, collated.observations, self._round_time
         for part in collated.per_request:
+            self._pacer.pause_if_due()
             tenure, first_slab, end_slab, first_token, end_token, first_store, end_store, consistent = part
             request = tenure.request
             if request.closed:
@@ -135,13 +140,13 @@ class Writer:
                 self._log.write(request, collated.steps(part, request.steps))
             if not request.held_tokens:
                 request.held_since = now
-            request.held_tokens.frombytes(token_bytes[first_token * token_size : end_token * token_size])
+            request.held_tokens += tokens[first_token * WORD_BYTES : end_token * WORD_BYTES]
             request.held_observations += observations[first_token:end_token]
             request.steps += end_slab - first_slab
             tenure.known_length += end_token - first_token
             request.length = tenure.known_length
             request.last_commit_time = now
-            while len(request.held_tokens) >= TOKENS_IN_A_PIECE:
+            while len(request.held_tokens) >= _PIECE_BYTES:
                 self._write_piece(request)
 
     def _enter(self, tenure: SlotTenure) -> None:
@@ -154,21 +159,21 @@ class Writer:
 
     def _write_piece(self, request: Request) -> None:
         tokens, observations = request.held_tokens, request.held_observations
-        position = request.length - len(tokens)
-        piece = Commit(position, observations[:TOKENS_IN_A_PIECE], tokens[:TOKENS_IN_A_PIECE].tolist())
-        self._log.write(request, piece)
-        del tokens[:TOKENS_IN_A_PIECE]
-        request.held_observations = observations[TOKENS_IN_A_PIECE:]
+        position = request.length - len(observations)
+        self._log.write_commit(request, position, observations[:TOKENS_IN_A_PIECE], tokens[:_PIECE_BYTES])
+        request.held_tokens, request.held_observations = tokens[_PIECE_BYTES:], observations[TOKENS_IN_A_PIECE:]
         request.held_since = self._round_time
 
     def _write_held(self, request: Request) -> None:
         while request.held_tokens:
+            self._pacer.pause_if_due()
             self._write_piece(request)
 
     def _end_what_is_due(self) -> None:
         """Close the requests, and forget the tenures, whose slabs have all been read."""
         tail = self._ring.tail
         while self._ends and self._ends[0].end_slab <= tail:
+            self._pacer.pause_if_due()
             end = self._ends.popleft()
             self._close(end.request, end.cause)
         self._tenures = [tenure for tenure in self._tenures if tenure.end_slab > tail and not tenure.request.closed]

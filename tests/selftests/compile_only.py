@@ -11,20 +11,24 @@ from triton.runtime.jit import JITFunction
 from benchmarks.absent_gpu import Driver
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_observer import Observer
-from markertrace.runtime_patches.tracer.layout import SKIPPED, Shape
+from markertrace.runtime_patches.tracer.launchers import PlainLauncher
+from markertrace.runtime_patches.tracer.layout import FIELDS, SKIPPED, Shape
+
+NO_KERNEL = defaultdict(lambda: lambda *args: None)  # in place of vLLM's
 
 
 def exercise(rows, ids):
-    observer = Observer(Markers((1,), ids, ids), Shape(8, rows, 154856, 4096), "cpu")
+    observer = Observer(Markers((1,), ids, ids), Shape(8, rows, 154856, 4096), "cpu", NO_KERNEL, PlainLauncher)
+    slabs = torch.zeros(8, FIELDS, rows, dtype=torch.int32)
     lengths = torch.zeros(8, dtype=torch.int32)
     for offset, vocabulary, width in ((0, 154856, rows), (1, 151936, 1)):
         observer.begin_step()
         slots, local_rows = torch.zeros(5, dtype=torch.int64)[offset:], torch.zeros(5, dtype=torch.int32)[offset:]
         logits = torch.zeros(len(slots), vocabulary)
-        arguments = (logits, vocabulary, slots, lengths, None, 0, lengths, None, local_rows, lengths, lengths)
-        observer.before_store(defaultdict(lambda: lambda *args: None), (rows,), arguments, {})
+        arguments = (logits, vocabulary, slots, lengths, lengths, 0, lengths, lengths, local_rows, lengths, lengths)
+        observer.before_store(rows, arguments, {})
         observer.no_launch(SKIPPED + offset, slots, local_rows, lengths)
-        observer.after_commit(slots, torch.zeros(5, width, dtype=torch.int64), local_rows, lengths)
+        observer.after_commit(slabs, offset, slots, torch.zeros(5, width, dtype=torch.int64), local_rows, lengths)
 
 
 if __name__ == "__main__":

@@ -7,29 +7,36 @@ import torch
 from markertrace.errors import MarkertraceError
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_observer import Observer
+from markertrace.runtime_patches.tracer import kernels
+from markertrace.runtime_patches.tracer.launchers import DirectLauncher
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
+from markertrace.runtime_patches.tracer.settings import StepPath
 from markertrace.selftests import gates, marker_cases, marker_gate
-from markertrace.selftests.results import GateResult
+from markertrace.selftests.results import CaseResult, GateResult
 from markertrace.selftests.witness import Witness
 from tests.selftests.builds import BUILD
 
 BUDGET = "vllm.v1.worker.gpu.sample.thinking_budget"
 
 
-def failure(device, witness=None):
-    """Of a short trial: the budget's edge, with and without drafts."""
+def short_trial(device, witness=None, ring="copied"):
+    """The budget's edge, with and without drafts."""
     markers, gate = Markers((5,), (13,), (13,)), GateResult("marker", 0, 0)
     scenarios = [s for s in marker_cases.for_any_markers(markers, 3) if "the budget" in s.name or "row 1" in s.name]
-    gate.cases += marker_gate._Trial(gate, device, markers, Shape(8, 4, 256, 64), witness or Witness(device)).run(
-        scenarios
-    )
-    return gate.failure
+    script = marker_gate._Script(markers, Shape(8, 4, 256, 64), scenarios)
+    trial = marker_gate._Trial(gate, device, script, witness or Witness(device), ring)
+    gate.cases += trial.run()
+    return gate, trial
+
+
+def failure(device, witness=None):
+    return short_trial(device, witness)[0].failure
 
 
 def after_observing(monkeypatch, fault):
     stock = Observer.before_store
-    monkeypatch.setattr(Observer, "before_store", lambda self, *args: (stock(self, *args), fault(args[2])))
+    monkeypatch.setattr(Observer, "before_store", lambda self, *args: (stock(self, *args), fault(args[1])))
 
 
 def test_the_short_trial_passes_with_no_fault(device):
@@ -102,6 +109,61 @@ def test_a_witness_that_reads_something_else(device):
     assert "CuPy read back" in failure(device, Blind())
 
 
+@pytest.mark.parametrize("ring", ["copied", "mapped"])
+def test_direct_launches_equal_plain_ones(device, ring):
+    gate, trial = short_trial(device, ring=ring)
+    assert (gate.failure, trial.direct_difference()) == ("", "")
+
+
+def one_step_late(args):
+    args[1] += 1
+
+
+def changed_logit(args):
+    args[5].view(torch.int32)[:, 77].add_(1)
+
+
+def wrong_budget(args):
+    args[11] = args[11] + 1  # no rule reads it, so only the comparison can tell
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (one_step_late, "observed something else"),
+        (wrong_budget, "observed something else"),
+        (changed_logit, "changed a logit"),
+        (list.clear, "met a fault while observing the budget"),
+    ],
+)
+def test_a_planted_difference_in_direct_launches_is_found_and_does_not_fail_the_gate(device, monkeypatch, fault, said):
+    stock = DirectLauncher.launch
+
+    def launch(self, programs, variant, args, keywords):
+        args = list(args)
+        if self._kernel is kernels.note_stores:
+            fault(args)
+        stock(self, programs, variant, args, keywords)
+
+    monkeypatch.setattr(DirectLauncher, "launch", launch)
+    gate, trial = short_trial(device)
+    assert gate.failure == ""
+    assert said in trial.direct_difference()
+
+
+@pytest.mark.parametrize(
+    ("launches", "problem", "said"),
+    [("plain", "", "MARKERTRACE_LAUNCHES=plain is set"), ("direct", "it broke", "did not compare")],
+)
+def test_direct_launches_are_not_tried_if_unwanted_or_after_a_failure(device, monkeypatch, launches, problem, said):
+    monkeypatch.setattr(marker_gate._Trial, "run", lambda self: [CaseResult("a case", problem)])
+    monkeypatch.delattr(marker_gate._Trial, "direct_difference")
+    options = gates.GateOptions(waive_sampling=True, path=StepPath(launches, "copied"))
+    receipt = gates.run(device, BUILD, options, timed_out=None)
+    assert (receipt.launches, receipt.marker.cases[-1].name) == ("plain", "a case")
+    assert said in receipt.to_json()["launches"]["reason"]
+
+
 def test_too_much_memory(device, monkeypatch):
     monkeypatch.setattr(marker_gate, "run", lambda *args: iter(()))
     monkeypatch.setattr(gates.MemoryMeter, "peak", lambda self: 65 << 20)
@@ -118,6 +180,7 @@ def test_the_gates_pass_on_odd_markers_and_leave_the_global_generators_alone(dev
     markers = Markers(start=(21, 198), forced_end=(198, 20, 198, 700), natural_end=(700,))
     receipt = gates.run(device, BUILD, gates.GateOptions(markers, Shape(8, 1, 1024, 500)), timed_out=None)
     assert (receipt.failure, receipt.status) == ("", "passed")
+    assert receipt.to_json()["launches"] == {"path": "direct", "reason": None}
     assert state() == before
 
 
@@ -126,6 +189,7 @@ def test_on_cuda_the_gates_pass_within_their_limits_and_give_their_memory_back(d
     before = torch.cuda.memory_allocated(device)
     receipt = gates.run(device, BUILD, gates.GateOptions(require_cupy=True), timed_out=None)
     assert (receipt.failure, receipt.summary().device) == ("", "cuda")
+    assert receipt.marker.why_not_direct == ""
     assert torch.cuda.memory_allocated(device) <= before
 
 

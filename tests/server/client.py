@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,15 @@ class Client:
     def records(self, name=""):
         found = map(records.parse, trace_lines(self.trace))
         return [record for record in found if record and name in record.request]
+
+    def paths(self):
+        """The launches and the ring that the headers name."""
+        headers = re.findall(rb'"launches":"(\w+)","ring":"(\w+)"', b"".join(self._first_headers()))
+        return [(launches.decode(), ring.decode()) for launches, ring in headers]
+
+    def _first_headers(self):
+        pieces = {(r.process, r.piece): r.body for r in self.records() if r.kind.startswith("header")}
+        return [body for _, body in sorted(pieces.items())]
 
     def wait_for(self, condition):
         for _ in range(1200):

@@ -8,11 +8,12 @@ from markertrace.analyzers.logs import server_starts
 from markertrace.errors import Refused
 from markertrace.rehearsal.server import CpuServer
 from tests.conftest import ROOT
+from tests.server.client import Client
 
 
 @pytest.mark.server
 def test_one_ranks_failed_gate_stops_both_with_no_weights_loaded(tiny, tmp_path):
-    flags = ["--worker-cls", "tests.server.faulty_worker.FaultyOnRankOne"]
+    flags = ["--worker-cls", "tests.server.workers.FaultyOnRankOne"]
     with pytest.raises(Refused, match=r'sampling gate failed at "forced token 13.*waive'):
         CpuServer(tiny, tmp_path / "log", ranks=2, flags=flags, env={"PYTHONPATH": str(ROOT)}).start()
     assert "Loading model" not in (tmp_path / "log").read_text()
@@ -28,6 +29,27 @@ def test_synthetic_acceptance_is_refused_before_weights_load(tiny, tmp_path):
     assert "Loading model" not in (tmp_path / "log").read_text()
 
 
+@pytest.mark.server
+def test_a_server_keeps_to_the_plain_path_where_the_quicker_ones_are_unsafe(tiny, tmp_path):
+    flags = ["--worker-cls", "tests.server.workers.DirectLaunchesDiffer"]
+    env = {"PYTHONPATH": str(ROOT), "MARKERTRACE_RING": "mapped", "MARKERTRACE_WAIVE": "sampling"}
+    with CpuServer(tiny, tmp_path / "log", flags=flags, env=env) as server:
+        client = Client(server)
+        entry = client.entry(client.ask(2, max_tokens=5))
+    assert (client.paths(), entry["forced_indices"]) == ([("plain", "copied")], [3])
+    assert "using plain launches, which are as exact and slower, as direct launches observed" in server.log.read_text()
+    assert "MARKERTRACE_RING=mapped is not used: vLLM finds no unified" in server.log.read_text()
+
+
+@pytest.mark.server
+def test_a_tracer_that_faults_in_warm_up_stops_the_server(tiny, tmp_path):
+    flags = ["--worker-cls", "tests.server.workers.TracerFailsOnRealSteps"]
+    env = {"PYTHONPATH": str(ROOT), "MARKERTRACE_WAIVE": "sampling"}
+    stops = pytest.raises(Refused, match=r"failed during vLLM's warm-up.*at the commit: ZeroDivisionError")
+    with stops, CpuServer(tiny, tmp_path / "log", flags=flags, env=env):
+        pass
+
+
 @pytest.mark.parametrize(
     ("env", "code", "said"),
     [
@@ -35,6 +57,8 @@ def test_synthetic_acceptance_is_refused_before_weights_load(tiny, tmp_path):
         ({"MARKERTRACE_DETAIL": "all"}, 2, "default or steps"),
         ({"MARKERTRACE_WAIVE": "marker"}, 2, "Set it to sampling"),
         ({"MARKERTRACE_DIR": ".", "MARKERTRACE_MAX_BYTES": "lots"}, 2, "500M"),
+        ({"MARKERTRACE_LAUNCHES": "fast"}, 2, "direct or plain"),
+        ({"MARKERTRACE_RING": "1"}, 2, "copied or mapped"),
     ],
 )
 def test_serve_refuses_what_would_not_trace(env, code, said):

@@ -8,6 +8,7 @@ import pytest
 from markertrace.analyzers.logs import server_starts
 from markertrace.rehearsal.model import alphabet, path, write_model
 from markertrace.rehearsal.server import CpuServer
+from tests.conftest import ROOT
 from tests.ray_cluster import run_with_ray
 from tests.server.client import CLOSE, WITNESS, Client, ask_while_preempting, assert_vllm_agrees, seeded_requests
 
@@ -21,9 +22,10 @@ def owners(entry):
 
 
 def test_with_sharded_sampling_only_the_owner_sees_the_store(tiny, tmp_path):
-    """Spawned workers, as CUDA often needs, writing a file each."""
-    env = {"MARKERTRACE_DIR": str(tmp_path / "trace"), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=SHARDED, env=env) as server:
+    """Spawned workers, as CUDA often needs, writing a file each, after vLLM's warm-up."""
+    env = {"MARKERTRACE_DIR": str(tmp_path / "trace"), "VLLM_WORKER_MULTIPROC_METHOD": "spawn", "PYTHONPATH": str(ROOT)}
+    flags = [*SHARDED, "--worker-cls", "tests.server.workers.WarmsUp"]
+    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=flags, env=env) as server:
         client = Client(server, tmp_path / "trace")
         receipt = assert_vllm_agrees(client, client.ask_all(SHORT * 2))
     assert {tuple(owners(entry)) for entry in receipt["requests"] if entry["closes"]} == {(0,), (1,)}
@@ -31,7 +33,7 @@ def test_with_sharded_sampling_only_the_owner_sees_the_store(tiny, tmp_path):
     assert b"MARKERTRACE/" not in server.log.read_bytes()
 
 
-def test_in_process_with_no_drafts_and_a_forced_phrase(tmp_path):
+def test_in_process_with_no_drafts_a_forced_phrase_and_a_mapped_ring(tmp_path):
     """The forced end is y z </think>, and the natural one </think> alone. After H, this model starts another turn."""
     chain = alphabet()
     edges = {pair: logit for pair, logit in chain.edges.items() if pair[0] != "H"} | path(
@@ -40,9 +42,10 @@ def test_in_process_with_no_drafts_and_a_forced_phrase(tmp_path):
     model = write_model(tmp_path / "model", dataclasses.replace(chain, edges=edges, specials=("<|call|>",)))
     markers = json.dumps({"reasoning_start_str": "<think>", "reasoning_end_str": "yz</think>"})
     flags = ["--reasoning-config", markers, "--distributed-executor-backend", "uni"]
-    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "MARKERTRACE_WAIVE": "sampling"}
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "MARKERTRACE_WAIVE": "sampling", "MARKERTRACE_RING": "mapped"}
     with CpuServer(model, tmp_path / "log", flags=flags, env=env) as server:
         client = Client(server)
+        assert client.paths() == [("direct", "mapped")]
         prefix = client.ask(2, path="/v1/completions", prompt="<think>x", max_tokens=4)
         receipt = client.receipt(
             client.ask(1, max_tokens=6), prefix, client.ask(1, max_tokens=3), client.ask(0, max_tokens=16)

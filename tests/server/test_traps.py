@@ -45,6 +45,10 @@ def test_both_ranks_log_a_passed_receipt_before_any_weight_loads(client):
     assert {r.rank for r in logged if r and r.body.startswith(b'{"status":"passed"')} == {0, 1}
 
 
+def test_both_ranks_launch_directly_and_copy_their_slabs(client):
+    assert client.paths() == [("direct", "copied")] * 2
+
+
 def test_a_seeded_set_agrees_with_vllms_own_logits(client):
     closes = assert_vllm_agrees(client, client.ask_all(seeded_requests(24, seed=1)))["summary"]["closes"]
     assert closes["forced"] >= 10

@@ -8,6 +8,7 @@ from markertrace.analyzers.analysis import analyze
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
+from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH
 from markertrace.selftests.rig import Rig
 from markertrace.selftests.round_trip import rig_log
 
@@ -16,11 +17,11 @@ MARKERS = Markers((OPEN,), (CLOSE,), (CLOSE,))
 
 
 class Traced:
-    def __init__(self, device, folder, markers=MARKERS, vocabulary=256, every_step=False):
+    def __init__(self, device, folder, markers=MARKERS, vocabulary=256, every_step=False, path=DEFAULT_PATH):
         self.folder, self.device = folder, device
         self.rig = Rig(device, markers, Shape(4, 4, vocabulary, 512))
         self.log = rig_log(folder / "trace", markers, device.type)
-        self.tracer = self.rig.tracer = V2Tracer(self.rig.sampler, markers, self.rig.shape, self.log, every_step)
+        self.tracer = self.rig.tracer = V2Tracer(self.rig.sampler, markers, self.rig.shape, self.log, every_step, path)
         self.prompts, self.outputs = {}, {}
 
     def add(self, name, budget, prompt=(OPEN, R), **settings):

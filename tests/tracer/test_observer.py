@@ -1,5 +1,9 @@
 """The tracer on vLLM's real kernels."""
 
+import hashlib
+import math
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_observer import scratch_stride
-from tests.tracer.rigs import CLOSE, OPEN, R, Traced
+from markertrace.runtime_patches.tracer.describe import describe_request
+from markertrace.runtime_patches.tracer.pacing import Pacer
+from markertrace.runtime_patches.tracer.requests import Request, SlotTenure
+from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH, PLAIN_PATH, StepPath
+from tests.tracer.rigs import CLOSE, MARKERS, OPEN, R, Traced
 
 
 @pytest.fixture
@@ -122,14 +130,49 @@ def test_a_fault_never_reaches_vllm_and_touches_only_that_step(traced, monkeypat
     traced.step("spared")
     assert traced.outputs["hit"] == [CLOSE if budget else R]
     assert traced.reasons() == {"hit": ["tracer_gave_up"], "spared": []}
+    assert "ZeroDivisionError" in traced.tracer.first_fault
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_logits_that_a_processor_narrows_are_traced(traced, dtype):
+    class Narrowing:
+        def apply(self, logits, context):
+            return logits.to(dtype)
+
+    traced.add("a", 2)
+    traced.rig.sampler.logits_processors.append(Narrowing())
+    logits = traced.logits(1)
+    logits[:, CLOSE] = 29.0
+    for _ in range(2):
+        traced.step("a", logits=logits)
+    entry = traced.entries()["a"]
+    (store,) = entry["output"]["ranks"][0]["stores"]
+    assert (entry["reasons"], entry["output"]["seen"], store["logit"], store["top_token"]) == ([], "LF", 29.0, R)
+    assert store["probability"] == pytest.approx(1 / (1 + math.e), rel=1e-4)
+
+
+def test_a_prompt_is_described_alike_as_a_list_or_as_vllms_array_however_long(device):
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.request import TokenBuffer
+
+    prompt = [*range(100, 40_000), OPEN, CLOSE << 8, 0]  # across the last two, the bytes of a close
+
+    def described(prefill):
+        tenure = SlotTenure(Request("id", 1, len(prompt)), 0, 0, len(prefill), prefill, SamplingParams(), 1 << 20)
+        settings = describe_request(tenure, MARKERS, Pacer())
+        return settings.prompt_digest, settings.last_open, settings.last_close
+
+    expected = (hashlib.sha256(struct.pack(f"<{len(prompt)}I", *prompt)).hexdigest()[:32], len(prompt) - 3, -1)
+    resumed = [*prompt, CLOSE]
+    assert described(resumed) == described(TokenBuffer(resumed)) == expected
 
 
 @pytest.mark.parametrize("ids", [[0], [13], [154842], [0, 2, 4, 6], [40, 41, 13, 1 << 17]])
-@pytest.mark.parametrize("vocabulary", [154856, 151936])
-def test_no_two_stores_can_share_a_cell_of_the_scratch(ids, vocabulary):
-    stride = scratch_stride(ids, vocabulary)
+@pytest.mark.parametrize("aligned", [False, True])
+def test_no_two_stores_can_share_a_cell_of_the_scratch(ids, aligned):
+    stride = scratch_stride(ids, aligned)
     assert len({row * stride + token for row in range(2000) for token in ids}) == 2000 * len(ids)
-    assert (stride % 16 == 0) == (vocabulary % 16 == 0)
+    assert (stride % 16 == 0) == aligned
 
 
 class Calls(TorchFunctionMode):
@@ -144,28 +187,35 @@ class Calls(TorchFunctionMode):
 
 
 @pytest.mark.parametrize(("budget", "drafts", "launches"), [(1, 3, 3), (1, 0, 3), (None, 3, 2)])
-def test_a_step_costs_three_launches_and_one_copy_and_never_waits(traced, monkeypatch, budget, drafts, launches):
+@pytest.mark.parametrize(("path", "copies"), [(DEFAULT_PATH, 1), (PLAIN_PATH, 1), (StepPath("direct", "mapped"), 0)])
+def test_a_step_costs_three_launches_and_one_copy_and_never_waits(
+    device, tmp_path, monkeypatch, path, copies, budget, drafts, launches
+):
     """Counts all that tracing adds on the worker's thread. Whatever is not in the list below could wait."""
     from collections import Counter
 
+    from triton.compiler import CompiledKernel
     from triton.runtime.jit import KernelInterface
 
     def count(tracer):
         traced.rig.tracer = tracer
         batch, logits, calls = traced.rig.batch({"a": [R] * drafts}), traced.logits(drafts + 1), Calls()
         with monkeypatch.context() as patch, calls:
-            patch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *a, **k: calls.names.append("launch"))
+            for kernel_type in (KernelInterface, CompiledKernel):
+                patch.setattr(kernel_type, "__getitem__", lambda *_: lambda *a, **k: calls.names.append("launch"))
             for module in (torch.cuda, torch.accelerator):
                 patch.setattr(module, "synchronize", lambda *a: calls.names.append("synchronize"))
             traced.rig.sample_and_commit(batch, logits)
         return Counter(calls.names)
 
+    traced = Traced(device, tmp_path, path=path)
     traced.add("a", budget)
+    count(traced.tracer)  # a direct launcher looks each kernel up once
     with_tracer = count(traced.tracer)
     del traced.rig.sampler.apply_sampling_params
     added = with_tracer - count(None)
-    assert (added.pop("launch"), added.pop("copy_")) == (launches, 1)
-    assert set(added) <= {"__get__", "__getitem__", "stride"}  # shapes and views
+    assert (added.pop("launch"), added.pop("copy_", 0)) == (launches, copies)
+    assert set(added) <= {"__get__", "__getitem__", "stride", "as_strided", "data_ptr"}  # shapes, views, addresses
 
 
 @pytest.mark.gpu

@@ -2,20 +2,26 @@
 
 import errno
 import os
+import re
 import threading
+from array import array
 
 import pytest
 import torch
 
+from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.logs import server_starts, trace_lines
 from markertrace.format import records
 from markertrace.format.bodies import Commit, End
 from markertrace.format.names import request_name
-from markertrace.runtime_patches.tracer import ring, writer
+from markertrace.runtime_patches.tracer import encoding, pacing, ring, writer
 from markertrace.runtime_patches.tracer.layout import FIELDS, NOT_ARRIVED, Shape
 from markertrace.runtime_patches.tracer.requests import Request
+from markertrace.runtime_patches.tracer.settings import StepPath, why_not_mapped
 from markertrace.selftests.round_trip import rig_log
 from tests.tracer.rigs import MARKERS, Traced
+
+BOTH_RINGS = pytest.mark.parametrize("path", [StepPath("direct", "copied"), StepPath("direct", "mapped")])
 
 
 def slabs(*values):
@@ -31,9 +37,20 @@ def test_a_slab_is_read_only_when_every_word_of_it_has_landed():
     assert transport.pop()[:, 0, 0].tolist() == [2, 3]
 
 
-def test_requests_are_whole_across_the_rings_end(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(ring, "STEPS_OF_SLACK", 1)
-    traced = Traced(device, tmp_path)
+@pytest.mark.parametrize(
+    ("slots", "drafts", "steps", "mebibytes"),
+    [(1024, 0, 512, 32), (1024, 3, 512, 128), (1024, 15, 157, 128), (1024, 24, 100, 128), (4096, 15, 64, 256)],
+)
+def test_the_ring_is_capped_in_bytes_but_holds_64_full_steps(slots, drafts, steps, mebibytes):
+    capacity = ring.capacity_for(Shape(slots, drafts + 1, 16, 16))
+    pinned_block = 1 << (capacity * FIELDS * (drafts + 1) * 4 - 1).bit_length()
+    assert (capacity // slots, pinned_block >> 20) == (steps, mebibytes)
+
+
+@BOTH_RINGS
+def test_requests_are_whole_across_the_rings_end(device, tmp_path, monkeypatch, path):
+    monkeypatch.setattr(ring, "MAX_STEPS", 1)
+    traced = Traced(device, tmp_path, path=path)
     for budget, name in enumerate("abc", start=6):
         traced.add(name, budget)
     for _ in range(12):
@@ -43,9 +60,10 @@ def test_requests_are_whole_across_the_rings_end(device, tmp_path, monkeypatch):
     assert [entry["forced_indices"] for entry in traced.entries().values()] == [[5], [6], [7]]
 
 
-def test_a_stalled_disk_never_stalls_a_step_and_costs_only_the_requests_it_drops(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(ring, "STEPS_OF_SLACK", 1)
-    traced = Traced(device, tmp_path)
+@BOTH_RINGS
+def test_a_stalled_disk_never_stalls_a_step_and_costs_only_the_requests_it_drops(device, tmp_path, monkeypatch, path):
+    monkeypatch.setattr(ring, "MAX_STEPS", 1)
+    traced = Traced(device, tmp_path, path=path)
     stalled, freed, write = threading.Event(), threading.Event(), traced.log._sink.write
     monkeypatch.setattr(traced.log._sink, "write", lambda lines: (stalled.set(), freed.wait(), write(lines))[2])
     traced.add("before", 1)
@@ -62,6 +80,64 @@ def test_a_stalled_disk_never_stalls_a_step_and_costs_only_the_requests_it_drops
     assert traced.reasons() == {"before": [], "during": ["tracer_gave_up"], "after": []}
     assert [r.body for r in map(records.parse, trace_lines(tmp_path / "trace")) if r.kind == "dropped"] == [
         b'{"requests":1,"lines":0}'
+    ]
+
+
+@pytest.mark.parametrize(
+    ("confidential", "has_uva", "said"),
+    [(True, True, "Confidential Computing"), (None, False, "unified virtual addressing"), (False, True, "^$")],
+)
+def test_the_ring_is_not_mapped_under_confidential_computing_or_without_uva(confidential, has_uva, said):
+    assert re.search(said, why_not_mapped({"type": "cuda", "confidential_compute": confidential}, has_uva))
+
+
+@pytest.mark.parametrize("with_orjson", [True, False])
+def test_the_writers_quick_commit_is_the_shared_types_text(monkeypatch, with_orjson):
+    if not with_orjson:
+        monkeypatch.setattr(encoding, "orjson", None)
+    commit = Commit(7, "LLFN", [0, 154842, 2**31 - 1, 5])
+    tokens = encoding.encode_tokens(array("i", commit.tokens).tobytes())
+    text = Commit.encode(commit.position, commit.observations, tokens)
+    assert text == encoding.encode(commit.to_json()) == b'{"at":7,"seen":"2LFN","tokens":[0,154842,2147483647,5]}'
+
+
+def test_ranks_that_count_nearly_as_many_requests_start_their_rounds_together(monkeypatch):
+    def next_round(now, live_requests):
+        monkeypatch.setattr(pacing.time, "time", lambda: now)
+        return now + pacing.until_next_round(pacing.period_for(live_requests))
+
+    assert [next_round(999.05, 64), next_round(999.7, 70)] == pytest.approx([999.75, 999.75])
+    assert {pacing.period_for(live_requests) for live_requests in range(2000)} == {0.5, 0.75, 1.0}
+
+
+def test_the_writer_pauses_between_requests_once_its_turn_is_over(device, tmp_path, monkeypatch):
+    traced, pauses = Traced(device, tmp_path), []
+    for name in "abc":
+        traced.add(name, 1)
+    traced.step("a", "b", "c")
+    monkeypatch.setattr(pacing, "TURN_S", -1)
+    monkeypatch.setattr(pacing.time, "sleep", pauses.append)
+    traced.tracer.writer.drain()
+    assert len(pauses) == 6  # before describing each, and before taking its slabs
+
+
+def test_two_restores_of_one_snapshot_are_judged_rightly_or_not_at_all(device, tmp_path, monkeypatch):
+    """Both have the same process name, and count their requests and lines from the same numbers."""
+    monkeypatch.setattr("markertrace.selftests.round_trip.process_identity", lambda *_: "00000000.0.aaaaaa")
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for budget, folder in enumerate(folders, start=1):
+        traced = Traced(device, folder)
+        for name in (folder.name, "same id"):
+            traced.add(name, budget)
+        for _ in range(2):
+            traced.step(folder.name, "same id")
+        traced.entries()
+    together = analyze(logs=[f / "trace" for f in folders], responses=[f / "responses" for f in folders])
+    assert [(entry["id"], entry["forced_indices"]) for entry in together.entries()] == [
+        ("first", [0]),
+        ("same id", None),
+        ("second", [1]),
+        ("same id", None),
     ]
 
 

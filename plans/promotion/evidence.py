@@ -8,7 +8,7 @@ from markertrace.bundles import layout
 from markertrace.bundles.manifest import read_document
 from markertrace.bundles.verify import Bundle
 from markertrace.errors import Refused
-from markertrace.plans.qualification.results import GateResult
+from markertrace.plans.qualification.results import GateOutcome
 from markertrace.plans.recording.events import CandidateFacts
 from markertrace.plans.run.outcome import RunOutcome
 from markertrace.plans.spec.plan import Plan, parse_plan
@@ -27,7 +27,7 @@ class Evidence:
         return self.outcome.candidate or CandidateFacts()
 
     @property
-    def gates(self) -> list[GateResult]:
+    def gates(self) -> list[GateOutcome]:
         return self.outcome.qualification.gates if self.outcome.qualification else []
 
     @property

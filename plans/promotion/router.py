@@ -16,7 +16,7 @@ from markertrace.plans.promotion.switch import Switch, SwitchFile
 from markertrace.plans.qualification import preflight, prompts
 from markertrace.plans.qualification.cases import GateCase
 from markertrace.plans.qualification.check_runner import CheckRunner
-from markertrace.plans.qualification.results import GateResult
+from markertrace.plans.qualification.results import GateOutcome
 from markertrace.plans.qualification.thinking import ThinkingSettings
 from markertrace.plans.recording.commands import run_query
 from markertrace.plans.recording.events import CommandResult
@@ -106,7 +106,7 @@ class Router:
         runner = CheckRunner(self, model, thinking, constants)
         self._last_reply = b""
         make_call = functools.partial(preflight.regression, case=_tool_call_case(plan))
-        check = await runner.run_check(GateResult("router"), "tool", make_call)
+        check = await runner.run_check(GateOutcome("router"), "tool", make_call)
         failures = check.failures()
         snapshot.tool_call_problem = f"{failures[0].code}: {failures[0].message}" if failures else None
         snapshot.tool_call_reply = self._last_reply.decode(errors="replace")

@@ -16,7 +16,7 @@ from markertrace.plans.qualification.results import (
     CheckResult,
     ExchangeResult,
     Figures,
-    GateResult,
+    GateOutcome,
     Percentiles,
     Problem,
 )
@@ -27,13 +27,13 @@ SHORT_OUTPUT_TOKENS = 256
 NO_CLAIM = "The server traces at step detail, which slows it, so this run makes no performance claim."
 
 
-async def run(runner: CheckRunner, gate: GateResult, settings: CapacitySettings) -> None:
+async def run(runner: CheckRunner, gate: GateOutcome, settings: CapacitySettings) -> None:
     for level in settings.levels:
         with lengths.sized_check(gate, level.name, level.requests) as check:
             await _measure(runner, gate, check, level, settings)
 
 
-def withdraw_figures(gate: GateResult, settings: CapacitySettings) -> None:
+def withdraw_figures(gate: GateOutcome, settings: CapacitySettings) -> None:
     """For a server that tracing has slowed. Its counts of completed requests stand, but no limit on speed is met."""
     gate.notes.append(NO_CLAIM)
     for check, level in zip(gate.checks, settings.levels, strict=False):
@@ -51,7 +51,7 @@ def percentiles(samples: Sequence[float]) -> Percentiles:
 
 
 async def _measure(
-    runner: CheckRunner, gate: GateResult, check: CheckResult, level: LoadLevel, settings: CapacitySettings
+    runner: CheckRunner, gate: GateOutcome, check: CheckResult, level: LoadLevel, settings: CapacitySettings
 ) -> None:
     size = await lengths.find_size(runner, gate, check, settings.prompt_tokens, _fresh_request)
     streamed = STREAMED | {"max_tokens": settings.output_tokens}

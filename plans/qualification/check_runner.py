@@ -13,7 +13,7 @@ from markertrace.plans.api.endpoint import CHAT, RESPONSES
 from markertrace.plans.qualification import turns
 from markertrace.plans.qualification.cases import GateCase
 from markertrace.plans.qualification.failures import UNFINISHED, AttemptFailed, quoted
-from markertrace.plans.qualification.results import AttemptResult, CheckResult, ExchangeResult, GateResult, Problem
+from markertrace.plans.qualification.results import AttemptResult, CheckResult, ExchangeResult, GateOutcome, Problem
 from markertrace.plans.qualification.thinking import ThinkingControl, ThinkingSettings, judge_turn
 from markertrace.plans.qualification.turns import ModelTurn
 
@@ -42,13 +42,13 @@ class CheckRunner:
     first_turn: ModelTurn | None = field(default=None, init=False)
     fingerprints: set[str] = field(default_factory=set, init=False)
 
-    async def run_check(self, gate: GateResult, name: str, function: AttemptFunction, times: int = 1) -> CheckResult:
+    async def run_check(self, gate: GateOutcome, name: str, function: AttemptFunction, times: int = 1) -> CheckResult:
         check = gate.add_check(name, times)
         await self.run_attempts(gate, check, function)
         return check
 
     async def run_attempts(
-        self, gate: GateResult, check: CheckResult, function: AttemptFunction, concurrency: int = 1
+        self, gate: GateOutcome, check: CheckResult, function: AttemptFunction, concurrency: int = 1
     ) -> None:
         """Every attempt is made, whatever the earlier ones gave. None is a retry: all of them count."""
         numbers = iter(range(check.wanted))  # shared, so each worker takes the next one that is free

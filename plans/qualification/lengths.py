@@ -10,7 +10,7 @@ from markertrace.plans.api.client import JsonObject
 from markertrace.plans.qualification import prompts
 from markertrace.plans.qualification.check_runner import Attempt, CheckRunner
 from markertrace.plans.qualification.failures import AttemptFailed
-from markertrace.plans.qualification.results import AttemptResult, CheckResult, GateResult, Problem
+from markertrace.plans.qualification.results import AttemptResult, CheckResult, GateOutcome, Problem
 from markertrace.plans.qualification.turns import ModelTurn
 
 #: The share by which a prompt may miss its length.
@@ -36,7 +36,7 @@ class PromptSize:
 
 
 async def find_size(
-    runner: CheckRunner, gate: GateResult, check: CheckResult, tokens: int, request_with: Callable[[int], JsonObject]
+    runner: CheckRunner, gate: GateOutcome, check: CheckResult, tokens: int, request_with: Callable[[int], JsonObject]
 ) -> PromptSize:
     """Send the request with no filler and with a little, and extrapolate. `request_with` takes a count of sentences."""
     sizing = Attempt(runner, f"{gate.name}-{check.name}-sizing", 0, AttemptResult())
@@ -58,7 +58,7 @@ async def find_size(
 
 
 @contextmanager
-def sized_check(gate: GateResult, name: str, times: int) -> Iterator[CheckResult]:
+def sized_check(gate: GateOutcome, name: str, times: int) -> Iterator[CheckResult]:
     """Adds a check that uses `find_size`. It fails if that does, and it reports the lengths that the server counted."""
     check = gate.add_check(name, times)
     try:
@@ -72,7 +72,7 @@ def sized_check(gate: GateResult, name: str, times: int) -> Iterator[CheckResult
         check.notes.insert(0, f"{span} prompt tokens observed")
 
 
-async def check_needle(runner: CheckRunner, gate: GateResult, name: str, tokens: int, times: int) -> None:
+async def check_needle(runner: CheckRunner, gate: GateOutcome, name: str, tokens: int, times: int) -> None:
     """The model must find a code that is hidden in a prompt of this many tokens."""
     with sized_check(gate, name, times) as check:
         size = await find_size(runner, gate, check, tokens, lambda sentences: prompts.needle(0, 0, sentences).request())

@@ -12,7 +12,7 @@ from markertrace.plans.qualification import judges, lengths, prompts, turns
 from markertrace.plans.qualification.cases import GateCase, user_message
 from markertrace.plans.qualification.check_runner import STREAMED, Attempt, AttemptFunction, CheckRunner, require_ok
 from markertrace.plans.qualification.failures import AttemptFailed, quoted
-from markertrace.plans.qualification.results import GateResult
+from markertrace.plans.qualification.results import GateOutcome
 from markertrace.plans.qualification.settings import PreflightSettings
 from markertrace.plans.qualification.turns import ModelTurn
 
@@ -20,7 +20,7 @@ from markertrace.plans.qualification.turns import ModelTurn
 _SHARED_MEMBERS = ("model", "temperature", "top_p", "chat_template_kwargs", "thinking_token_budget")
 
 
-async def run(runner: CheckRunner, gate: GateResult, settings: PreflightSettings) -> None:
+async def run(runner: CheckRunner, gate: GateOutcome, settings: PreflightSettings) -> None:
     gate.skipped = sorted(set(settings.skip))
 
     async def check(name: str, function: AttemptFunction, times: int = 1) -> None:
@@ -78,7 +78,7 @@ async def _coding(attempt: Attempt) -> None:
     judges.adds_two_numbers(turn.content, "add")
 
 
-async def _check_concurrent_calls(runner: CheckRunner, gate: GateResult, settings: PreflightSettings) -> None:
+async def _check_concurrent_calls(runner: CheckRunner, gate: GateOutcome, settings: PreflightSettings) -> None:
     """All at once, behind one long shared prefix."""
 
     def sizing_request(sentences: int) -> JsonObject:

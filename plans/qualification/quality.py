@@ -6,11 +6,11 @@ import functools
 
 from markertrace.plans.qualification import lengths
 from markertrace.plans.qualification.check_runner import Attempt, CheckRunner
-from markertrace.plans.qualification.results import GateResult
+from markertrace.plans.qualification.results import GateOutcome
 from markertrace.plans.qualification.settings import QualitySettings
 
 
-async def run(runner: CheckRunner, gate: GateResult, settings: QualitySettings) -> None:
+async def run(runner: CheckRunner, gate: GateOutcome, settings: QualitySettings) -> None:
     gate.skipped = sorted(set(settings.skip))
     if "retrieval" not in settings.skip:
         for tokens in settings.context_tokens:

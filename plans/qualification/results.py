@@ -121,7 +121,7 @@ class CheckResult(msgspec.Struct):
         return "waived" if waive_answers and codes.isdisjoint(NO_REPLY) else "failed"
 
 
-class GateResult(msgspec.Struct):
+class GateOutcome(msgspec.Struct):
     name: str
     checks: list[CheckResult] = []
     skipped: list[str] = []
@@ -174,7 +174,7 @@ class Exhaustion(msgspec.Struct):
 
 class Qualification(msgspec.Struct):
     status: GateStatus = "failed"
-    gates: list[GateResult] = []
+    gates: list[GateOutcome] = []
     exhaustion: Exhaustion | None = None
     #: vLLM's digest of its version and configuration, from the first reply.
     system_fingerprint: str = ""
@@ -196,7 +196,7 @@ class Qualification(msgspec.Struct):
         self.exhaustion = None if waive_answers else _count_exhaustion(self.gates)
 
 
-def _count_exhaustion(gates: list[GateResult]) -> Exhaustion | None:
+def _count_exhaustion(gates: list[GateOutcome]) -> Exhaustion | None:
     # A capacity request is meant to end at its cap.
     attempts = [attempt for gate in gates if gate.name != "capacity" for attempt in gate.attempts()]
     exhausted = [attempt for attempt in attempts if attempt.failure and attempt.failure.code == EXHAUSTED]
@@ -206,7 +206,7 @@ def _count_exhaustion(gates: list[GateResult]) -> Exhaustion | None:
     return Exhaustion(len(exhausted), len(answered), intermittent=bool(answered))
 
 
-def _worst(parts: Sequence[CheckResult | GateResult]) -> GateStatus:
+def _worst(parts: Sequence[CheckResult | GateOutcome]) -> GateStatus:
     """With nothing to go by, it is failed."""
     statuses = {part.status for part in parts}
     if not statuses or "failed" in statuses:

@@ -11,7 +11,7 @@ from markertrace.plans.api.client import JsonObject, Reply
 from markertrace.plans.api.endpoint import CHAT, QUERY_S
 from markertrace.plans.qualification import capacity, preflight, quality
 from markertrace.plans.qualification.check_runner import CheckRunner
-from markertrace.plans.qualification.results import GATES, GateResult, Problem, Qualification
+from markertrace.plans.qualification.results import GATES, GateOutcome, Problem, Qualification
 from markertrace.plans.qualification.settings import CheckSettings
 from markertrace.plans.recording.events import QualificationDone
 from markertrace.plans.recording.halt import Halt
@@ -48,7 +48,7 @@ async def run_gates(context: RunContext) -> None:
         raise Halt("model_unknown", "The server does not list its models. Name one with --model.")
     channel = _RecordingChannel(context)
     runner = CheckRunner(channel, context.candidate.model, checks.thinking, context.plan.constants.members())
-    gates = [GateResult(name) for name in GATES if getattr(checks, name)]
+    gates = [GateOutcome(name) for name in GATES if getattr(checks, name)]
     # The older format has no request ids, so its records cannot be told apart under concurrency.
     traced = context.candidate.format == NATIVE
     try:
@@ -65,7 +65,7 @@ async def run_gates(context: RunContext) -> None:
         context.journal.record_after(QualificationDone(_conclude(gates, runner, checks, context)))
 
 
-async def _run_gate(runner: CheckRunner, gate: GateResult, checks: CheckSettings) -> None:
+async def _run_gate(runner: CheckRunner, gate: GateOutcome, checks: CheckSettings) -> None:
     if gate.name == "preflight" and checks.preflight:
         await preflight.run(runner, gate, checks.preflight)
     elif gate.name == "capacity" and checks.capacity:
@@ -75,7 +75,7 @@ async def _run_gate(runner: CheckRunner, gate: GateResult, checks: CheckSettings
 
 
 def _conclude(
-    gates: list[GateResult], runner: CheckRunner, checks: CheckSettings, context: RunContext
+    gates: list[GateOutcome], runner: CheckRunner, checks: CheckSettings, context: RunContext
 ) -> Qualification:
     for gate in gates:
         if gate.name == "capacity" and checks.capacity and context.candidate.traces_steps:
@@ -89,7 +89,7 @@ def _conclude(
     return qualification
 
 
-def _attach_findings(gate: GateResult, findings_by_request: dict[str, list[Problem]]) -> None:
+def _attach_findings(gate: GateOutcome, findings_by_request: dict[str, list[Problem]]) -> None:
     for attempt in gate.attempts():
         findings = [each for exchange in attempt.exchanges for each in findings_by_request.get(exchange.name, ())]
         disqualifying = [finding for finding in findings if finding.code in DISQUALIFYING]

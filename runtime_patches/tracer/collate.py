@@ -7,7 +7,7 @@ are sorted by slot, and by number within a slot, each tenure's slabs are one run
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ class RequestPart(NamedTuple):
 class Collated:
     """Slabs in order of slot and then of step, with what they committed and stored."""
 
-    per_request: list[RequestPart]  # in the order of the tenures; one with no slab here is left out
+    per_request: Iterator[RequestPart]  # made as they are read, in the tenures' order, for those with slabs here
     tokens: bytes  # as int32
     observations: str  # a letter for each token
     slabs: Words
@@ -114,7 +114,7 @@ def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure]) -> C
     consistent = (first_faults == end_faults).tolist()
     columns = runs.tenures, first_slabs, end_slabs, first_tokens, end_tokens, first_stores, end_stores, consistent
     return Collated(
-        per_request=list(map(RequestPart._make, zip(*columns, strict=True))),
+        per_request=map(RequestPart._make, zip(*columns, strict=True)),
         tokens=_field(slabs, layout.TOKEN).take(kept_places).tobytes(),
         observations=_letters(marks.take(kept_places)),
         slabs=slabs,

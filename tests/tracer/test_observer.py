@@ -7,11 +7,14 @@ import struct
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
+from markertrace.format import records
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_observer import scratch_stride
-from markertrace.runtime_patches.tracer.describe import describe_request
+from markertrace.runtime_patches.tracer.describe import _last_position, describe_request
 from markertrace.runtime_patches.tracer.pacing import Pacer
 from markertrace.runtime_patches.tracer.requests import Request, SlotTenure
 from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH, PLAIN_PATH, StepPath
@@ -155,7 +158,7 @@ def test_a_prompt_is_described_alike_as_a_list_or_as_vllms_array_however_long(de
     from vllm.sampling_params import SamplingParams
     from vllm.v1.request import TokenBuffer
 
-    prompt = [*range(100, 40_000), OPEN, CLOSE << 8, 0]  # across the last two, the bytes of a close
+    prompt = [*range(100, 40_000), OPEN, R, R]
 
     def described(prefill):
         tenure = SlotTenure(Request("id", 1, len(prompt)), 0, 0, len(prefill), prefill, SamplingParams(), 1 << 20)
@@ -165,6 +168,11 @@ def test_a_prompt_is_described_alike_as_a_list_or_as_vllms_array_however_long(de
     expected = (hashlib.sha256(struct.pack(f"<{len(prompt)}I", *prompt)).hexdigest()[:32], len(prompt) - 3, -1)
     resumed = [*prompt, CLOSE]
     assert described(resumed) == described(TokenBuffer(resumed)) == expected
+
+
+@given(st.lists(st.integers(0, 2), max_size=9), st.lists(st.integers(0, 2), min_size=1, max_size=3))
+def test_a_prompts_last_marker_is_found_where_the_analyzer_finds_it(prompt, marker):
+    assert _last_position(np.array(prompt, np.uint32), marker) == max(records.occurrences(prompt, marker), default=-1)
 
 
 @pytest.mark.parametrize("ids", [[0], [13], [154842], [0, 2, 4, 6], [40, 41, 13, 1 << 17]])

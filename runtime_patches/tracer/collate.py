@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from markertrace.format.bodies import Number, StepRow, Steps, StoreRow, Stores
 from markertrace.runtime_patches.tracer import layout
+from markertrace.runtime_patches.tracer.pacing import Pacer
 from markertrace.runtime_patches.tracer.requests import SlotTenure
 
 Words = NDArray[np.int32]
@@ -87,12 +88,14 @@ class _Runs(NamedTuple):
     bounds: Indices  # a row for each: its first sorted slab, and one past its last
 
 
-def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure]) -> Collated:
+def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure], pacer: Pacer) -> Collated:
     """`slabs` are as the ring gave them, and `first_number` is the ring's number for the first."""
     order = _order_by_slot(slabs)
     slabs = slabs.take(order, axis=0)
+    pacer.pause_if_due()
     runs = _find_runs(slabs, order, first_number, tenures)
     rows_in_a_slab = slabs.shape[2]
+    pacer.pause_if_due()
 
     # vLLM may trim a step, so what it kept is read from how the request's length grew.
     lengths_before = _lengths_before(slabs, runs)
@@ -104,6 +107,7 @@ def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure]) -> C
     marks = _field(slabs, layout.MARK)
     store_places = np.flatnonzero(marks == layout.STORED)
     inconsistent = _inconsistent_slabs(slabs, marks, lengths_before, growth)
+    pacer.pause_if_due()
 
     # Each list of places is sorted, so a tenure's share of it is found by bisection.
     place_bounds = runs.bounds * rows_in_a_slab

@@ -89,6 +89,7 @@ class Writer:
             for tenure in self._tenures:
                 tenure.request.held_tokens, tenure.request.held_observations = b"", ""
                 self._close(tenure.request, f"fault in the writer: {error!r}")
+        self._pacer.pause_if_due()
         self._log.flush(self.requests_dropped)
 
     def _read_slabs(self) -> None:
@@ -96,7 +97,7 @@ class Writer:
         slabs = self._ring.pop()
         self._read_inbox()  # after the slabs, so that the tenure of every one of them is known
         if len(slabs) and self._tenures:
-            self._take(collate(slabs, first_number, self._tenures))
+            self._take(collate(slabs, first_number, self._tenures, self._pacer))
 
     def _read_inbox(self) -> None:
         while self.inbox:

@@ -112,13 +112,13 @@ def test_ranks_that_count_nearly_as_many_requests_start_their_rounds_together(mo
 
 def test_the_writer_pauses_between_requests_once_its_turn_is_over(device, tmp_path, monkeypatch):
     traced, pauses = Traced(device, tmp_path), []
-    for name in "abc":
+    for name in "abcd":
         traced.add(name, 1)
-    traced.step("a", "b", "c")
+    traced.step(*"abcd")
     monkeypatch.setattr(pacing, "TURN_S", -1)
     monkeypatch.setattr(pacing.time, "sleep", pauses.append)
     traced.tracer.writer.drain()
-    assert len(pauses) == 6  # before describing each, and before taking its slabs
+    assert len(pauses) >= 2 * 4 + 3  # twice for each request, and between the steps of collating
 
 
 def test_two_restores_of_one_snapshot_are_judged_rightly_or_not_at_all(device, tmp_path, monkeypatch):

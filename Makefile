@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --quiet
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test test-slow test-releases lint bench fuzz install
+.PHONY: demo test test-slow test-releases lint bench gpu-kit fuzz install
 
 demo: .venv/.has-vllm
 	$(BIN)/markertrace demo
@@ -29,6 +29,10 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks.tracer
 	$(BIN)/python -m benchmarks.analyzer
+
+# One folder to copy to a machine with a GPU. Installs nothing here.
+gpu-kit:
+	$(PYTHON) -m gpu_kit.build dist/gpu-kit
 
 fuzz: install
 	$(INSTALL) atheris

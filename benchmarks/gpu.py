@@ -1,111 +1,87 @@
-"""The figures that need CUDA: python -m benchmarks.gpu
+"""The figures that need a GPU: a soak of the ring, and the traced step against the untraced one.
 
-With TRITON_INTERPRET=1 it runs the same code, briefly, on a CPU. That checks the benchmark and measures nothing.
+With --device cpu it runs the same code once, in Triton's interpreter. That checks the benchmark and times nothing.
 """
 
-import itertools
-import json
-import os
-import random
-import statistics
+from __future__ import annotations
+
+import argparse
+import contextlib
 import sys
 import tempfile
-import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from benchmarks import steps
 from benchmarks.figures import show
-from benchmarks.fleet import CLOSE, OPEN, ROWS
-from markertrace.analyzers.analysis import analyze
-from markertrace.selftests import interpreter
+from benchmarks.targets import Figure
+from markertrace.errors import MarkertraceError
+from markertrace.files import indented_json, require_new, write_new
+from markertrace.format.header import COPIED, CPU, CUDA, MAPPED
+from markertrace.selftests import interpreter, loading
+from markertrace.selftests.results import place_of
 
-REHEARSAL = interpreter.is_active()
-
-
-def wait(device):
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+SCHEMA = "markertrace-gpu-benchmark/1"
 
 
-def step_times(device, folder, requests, rounds, burst):
-    """Bursts of steps with no wait between them, as in serving. The ways take turns, so drift touches all alike.
-
-    Each burst adds its requests anew, so that every one of them has a forced close in it. The writer's work is done
-    inside the traced burst, on the same thread, which charges all of it to tracing.
-    """
-    rigs = {way: steps.prepared(way, device, requests, folder) for way in steps.WAYS}
-    logits, times = steps.logits_for(device, requests), {way: [] for way in rigs}
-    for _, (way, (rig, _)) in itertools.product(range(rounds + 1), rigs.items()):
-        batch = steps.new_requests(rig, way, requests, budget=2 * burst)
-        before = time.perf_counter()
-        for _ in range(burst):
-            rig.sample_and_commit(batch, logits)
-        if way == "traced":
-            rig.tracer.writer.drain()
-        wait(device)
-        times[way].append(time.perf_counter() - before)
-    assert not rigs["traced"][0].tracer.writer.requests_dropped
-    untraced = statistics.mean(times["untraced"][1:])  # the first round compiles
-    for way in steps.WAYS[1:]:
-        ratio, limit = statistics.mean(times[way][1:]) / untraced, 1.05 if way == "traced" else None
-        show(f"{requests} requests: {way} step, over untraced", ratio, limit, detail=f"{untraced / burst * 1e6:.0f} us")
+def _options(argv: Sequence[str] | None) -> argparse.Namespace:
+    exits = "Exit 0: every target was met. Exit 1: one was missed. Exit 2: cannot run."
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__, epilog=exits)
+    add = parser.add_argument
+    add("only", nargs="?", choices=("soak", "steps"), help="both by default")
+    add("--device", choices=(CUDA, CPU), default=CPU if interpreter.is_active() else CUDA)
+    add("--vllm-source", metavar="DIR", type=Path, help="use an unpacked wheel in place of an installed vLLM")
+    add("--seconds", type=float, default=60, help="how long each measures, not counting compilation (default 60)")
+    add("--ring", choices=(COPIED, MAPPED), default=COPIED, help="the ring to soak, as in MARKERTRACE_RING")
+    add("--output", metavar="F", help="write the figures to this new JSON file")
+    return parser.parse_args(argv)
 
 
-def soak(device, folder, waves, requests, burst):
-    """Many steps in flight while the writer reads. Every request has tokens of its own, so a mix-up cannot pass."""
-    rig, _ = steps.prepared("traced", device, requests, folder)
-    for name in list(rig.histories):
-        rig.remove(name)
-    rig.tracer.writer.start()
-    chance, expected = random.Random(0), {}
-    with (folder / "responses").open("w") as responses:
-        for wave in range(waves):
-            own = {f"{wave}-{number}": chance.randrange(100, 150_000) for number in range(requests)}
-            for name, token in own.items():
-                expected[name] = chance.randrange(burst)
-                rig.add(name, [OPEN, token], thinking_token_budget=expected[name] + 1, temperature=0.0, max_tokens=4096)
-            logits = torch.zeros(requests * ROWS, rig.shape.vocabulary, device=device)
-            logits[range(requests * ROWS), [token for token in own.values() for _ in range(ROWS)]] = 30.0
-            batch = rig.batch({name: [token] * (ROWS - 1) for name, token in own.items()})
-            for _ in range(burst):
-                rig.sample_and_commit(batch, logits)
-            wait(device)
-            while rig.tracer.ring.head - rig.tracer.ring.tail > rig.tracer.ring.capacity // 2:
-                time.sleep(0.01)  # with no model to run, steps come faster than any server's
-            for name, token in own.items():
-                slot = rig.states.req_id_to_index[name]
-                tokens = rig.states.all_token_ids.gpu[slot, 2 : int(rig.states.total_len.gpu[slot])].tolist()
-                assert tokens.index(CLOSE) == expected[name]
-                choice = {"index": 0, "token_ids": tokens, "finish_reason": "abort"}
-                print(json.dumps({"id": name, "prompt_token_ids": [OPEN, token], "choices": [choice]}), file=responses)
-                rig.remove(name)
-    rig.tracer.writer.stop(60)
-    receipt = analyze(logs=[folder / f"traced-{requests}"], responses=[folder / "responses"], rules="exact")
-    wrong = sum(entry["forced_indices"] != [expected[entry["id"]]] for entry in receipt.entries())
-    show(f"soak: requests lost or mixed, of {len(expected)}", wrong, 0, "")
-    return wrong
+def _measure(device: Any, options: argparse.Namespace) -> Iterator[Figure]:
+    # These import Triton's kernels, so they must wait until it is set up for the device.
+    import torch
+
+    from benchmarks import soak, step_times
+
+    # Not the default stream, where a launch or a copy that ignored the current one would go unnoticed.
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        if options.only != "steps":
+            with tempfile.TemporaryDirectory() as folder:
+                yield from soak.measure(device, Path(folder), options.seconds, options.ring)
+        if options.only != "soak":
+            with tempfile.TemporaryDirectory() as folder:
+                yield from step_times.measure(device, Path(folder), options.seconds)
 
 
-def main():
-    if REHEARSAL:
-        os.environ.update(interpreter.ENVIRONMENT)
-        import vllm.v1.worker.cpu.shm  # noqa: F401
+def _run(options: argparse.Namespace) -> int:
+    if options.output:
+        require_new(options.output)
+    device, build = loading.open_device(options.device, options.vllm_source)
+    from markertrace.selftests import devices
 
-        interpreter.prepare()
-        interpreter.route_top_p_as_on_cuda()
-        print("A rehearsal in the interpreter. These are not CUDA figures, and mean nothing.")
-    elif not torch.cuda.is_available():
-        sys.exit("There is no CUDA device. Run this on a GPU, or check the benchmark itself with TRITON_INTERPRET=1.")
-    else:
-        print(torch.cuda.get_device_name(0), "torch", torch.__version__)
-    device = torch.device("cpu" if REHEARSAL else "cuda:0")
-    with tempfile.TemporaryDirectory() as timing, tempfile.TemporaryDirectory() as soaking:
-        for requests in (1,) if REHEARSAL else (1, 64, 256):
-            step_times(device, Path(timing), requests, *((1, 1) if REHEARSAL else (20, 200)))
-        sys.exit(int(soak(device, Path(soaking), *((2, 2, 2) if REHEARSAL else (200, 64, 100))) > 0))
+    described = devices.describe(device)
+    print(f"On {place_of(described)}; vLLM {build.vllm}, torch {build.torch}, Triton {build.triton}", flush=True)
+    figures = []
+    for figure in _measure(device, options):
+        show(*figure)
+        figures.append(figure)
+    if options.output:
+        document = {"schema": SCHEMA, "device": described, "figures": [figure._asdict() for figure in figures]}
+        write_new(options.output, indented_json(document))
+    if missed := [f"{figure.name}: {figure.value:.3g}" for figure in figures if figure.missed]:
+        print(f"MISSED: {'; '.join(missed)}")
+        return 1
+    print("nothing was lost, and a rehearsal times nothing" if options.device == CPU else "every target was met")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(_options(argv))
+    except MarkertraceError as error:
+        print(f"markertrace: {error}", file=sys.stderr)
+        return error.exit_code
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -16,7 +16,6 @@ import sys
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -24,18 +23,7 @@ from typing import Any
 
 import torch
 
-FROM_THE_WHEEL = (
-    "vllm.envs",
-    "vllm.third_party.pynvml",
-    "vllm.utils.math_utils",
-    "vllm.model_executor.warmup.jit_warmup*",
-    "vllm.v1.outputs",
-    "vllm.v1.sample.ops.topk_topp*",
-    "vllm.v1.watermarking.prfs.base",
-    "vllm.v1.watermarking.prfs.philox",
-    *(f"vllm.v1.worker.gpu.{name}" for name in ("sample.*", "states", "buffer_utils", "input_batch", "metrics.logits")),
-    *(f"vllm.v1.worker.gpu.spec_decode.{name}" for name in ("rejection_sampler*", "draft_logits", "fly")),
-)
+from markertrace.selftests.sampler_modules import is_taken_from_the_wheel
 
 
 @dataclass
@@ -132,7 +120,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _file(self, name: str) -> Path | None:
         path = self._root / f"{name.replace('.', '/')}.py"
-        return path if any(fnmatchcase(name, pattern) for pattern in FROM_THE_WHEEL) and path.is_file() else None
+        return path if is_taken_from_the_wheel(name) and path.is_file() else None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "vllm":

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from markertrace.selftests import interpreter
+from markertrace.selftests import interpreter, loading
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -30,16 +30,12 @@ def evidence():
 
 @pytest.fixture(scope="session")
 def device():
-    """Where vLLM's kernels run in this process: a GPU if there is one, or else the interpreter."""
-    import torch
+    """Where vLLM's kernels run in this process: a GPU if there is one, or else the interpreter.
 
-    if not interpreter.is_active():
-        return torch.device("cuda", 0)
-    import vllm.v1.worker.cpu.shm  # noqa: F401
-
-    interpreter.prepare()
-    interpreter.route_top_p_as_on_cuda()
-    return torch.device("cpu")
+    They are the installed vLLM's, or those of the unpacked wheel that MARKERTRACE_TEST_VLLM_SOURCE names.
+    """
+    source = os.environ.get("MARKERTRACE_TEST_VLLM_SOURCE")
+    return loading.open_device("cpu" if interpreter.is_active() else "cuda", Path(source) if source else None)[0]
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,105 @@
+"""Looks for a race in the ring: many steps are in flight while the writer's thread reads.
+
+Every request has a token and a budget of its own, so a slab that is lost, torn or mixed up cannot pass.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import random
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import steps
+from benchmarks.fleet import CLOSE, OPEN, ROWS
+from benchmarks.targets import Figure
+from markertrace.analyzers.analysis import analyze
+from markertrace.format.header import COPIED
+from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH
+from markertrace.selftests.rig import Rig
+
+_WRITER_WAIT_S = 20
+
+
+class WaveSize(NamedTuple):
+    requests: int
+    steps: int
+
+
+ON_A_GPU = WaveSize(requests=64, steps=100)
+ON_A_CPU = WaveSize(requests=2, steps=2)
+
+
+class SoakRequest(NamedTuple):
+    name: str
+    token: int  # all that its model says
+    forced_at: int
+
+
+def measure(device: Any, folder: Path, seconds: float, ring: str = COPIED) -> Iterator[Figure]:
+    size, seconds = (ON_A_CPU, 0) if device.type == "cpu" else (ON_A_GPU, seconds)
+    path = dataclasses.replace(DEFAULT_PATH, ring=ring)
+    rig, _ = steps.prepared("traced", device, size.requests, folder / "trace", path=path)
+    for name in list(rig.histories):
+        rig.remove(name)
+    forced_at = {}
+    rig.tracer.writer.start()
+    with (folder / "responses").open("w") as responses:
+        for requests in _waves(size, seconds):
+            for response in _run_wave(rig, requests, size.steps):
+                print(json.dumps(response), file=responses)
+            forced_at |= {request.name: request.forced_at for request in requests}
+    rig.tracer.writer.stop(_WRITER_WAIT_S)
+
+    receipt = analyze(logs=folder / "trace", responses=folder / "responses", rules="exact")
+    right = sum(_is_right(entry, forced_at[entry["id"]]) for entry in receipt.entries())
+    yield Figure(f"soak: requests lost or mixed, of {len(forced_at)}", len(forced_at) - right, 0, "", f"{ring} ring")
+
+
+def _waves(size: WaveSize, seconds: float) -> Iterator[list[SoakRequest]]:
+    """One wave that compiles, and then more until the time is up: at least one, which uses the slots again."""
+    chance = random.Random(0)
+
+    def wave() -> list[SoakRequest]:
+        return [
+            SoakRequest(f"{chance.getrandbits(64):x}", chance.randrange(100, OPEN), chance.randrange(size.steps))
+            for _ in range(size.requests)
+        ]
+
+    yield wave()
+    deadline = time.monotonic() + seconds
+    yield wave()
+    while time.monotonic() < deadline:
+        yield wave()
+
+
+def _run_wave(rig: Rig, requests: list[SoakRequest], step_count: int) -> Iterator[dict[str, Any]]:
+    """Yields each request's tokens, from vLLM's own history, in the form of a response."""
+    logits = torch.zeros(len(requests), ROWS, rig.shape.vocabulary, device=rig.device)
+    for number, (name, token, forced_at) in enumerate(requests):
+        rig.add(name, [OPEN, token], thinking_token_budget=forced_at + 1, temperature=0.0, max_tokens=4096)
+        logits[number, :, token] = 30.0
+    logits = logits.flatten(end_dim=1)
+    batch = rig.batch({request.name: [request.token] * (ROWS - 1) for request in requests})
+    for _ in range(step_count):
+        rig.sample_and_commit(batch, logits)
+
+    for name, token, _ in requests:
+        slot = rig.states.req_id_to_index[name]
+        length = int(rig.states.total_len.gpu[slot])  # waits for the device
+        tokens = rig.states.all_token_ids.gpu[slot, 2:length].tolist()
+        choice = {"index": 0, "token_ids": tokens, "finish_reason": "abort"}
+        yield {"id": name, "prompt_token_ids": [OPEN, token], "choices": [choice]}
+        rig.remove(name)
+    ring = rig.tracer.ring
+    while ring.head - ring.tail > ring.capacity // 2:
+        time.sleep(0.01)  # with no model to run, steps come faster than any server's
+
+
+def _is_right(entry: dict[str, Any], forced_at: int) -> bool:
+    return entry["forced_indices"] == [forced_at] and entry["output"]["token_ids"].index(CLOSE) == forced_at

@@ -1,0 +1,51 @@
+"""The GPU benchmark's own checks, on vLLM's real sampler with a small vocabulary."""
+
+import json
+
+import pytest
+
+from benchmarks import gpu
+from benchmarks.targets import Figure
+from markertrace.format.header import Markers
+from tests.selftests.builds import BUILD
+
+
+@pytest.fixture
+def small(device, monkeypatch):
+    from benchmarks import soak, steps
+
+    for module in (soak, steps):
+        monkeypatch.setattr(module, "OPEN", 200)
+    monkeypatch.setattr(soak, "CLOSE", 201)
+    monkeypatch.setattr(soak, "ON_A_CPU", soak.WaveSize(requests=2, steps=5))
+    monkeypatch.setattr(steps, "MARKERS", Markers((200,), (201,), (201,)))
+    monkeypatch.setattr(steps, "VOCABULARY", 256)
+    monkeypatch.setattr(steps.logits_for, "__defaults__", (256,))
+
+
+def test_the_soak_passes_until_a_slab_is_lost(device, small, monkeypatch, tmp_path_factory):
+    from benchmarks import soak
+    from markertrace.runtime_patches.tracer.ring import Ring
+
+    (sound,) = soak.measure(device, tmp_path_factory.mktemp("sound"), 0)
+    stock = Ring.pop
+    monkeypatch.setattr(Ring, "pop", lambda ring: stock(ring)[1:])
+    (faulty,) = soak.measure(device, tmp_path_factory.mktemp("faulty"), 0)
+    assert (sound.missed, faulty.missed) == (False, True)
+
+
+def test_only_the_traced_step_has_a_target(device, small, monkeypatch, tmp_path):
+    from benchmarks import step_times
+
+    monkeypatch.setattr(step_times, "MIN_ROUNDS", 1)
+    traced, *baselines, given_up = step_times._compare(device, tmp_path, requests=1, burst=2, seconds=0)
+    assert (traced.name, traced.limit, given_up.value) == ("1 requests: traced step, over untraced", 1.05, 0)
+    assert [baseline.limit for baseline in baselines] == [None, None]
+
+
+@pytest.mark.parametrize(("ratio", "exit_code"), [(1.05, 0), (1.06, 1), (float("nan"), 1)])
+def test_a_missed_target_exits_1_and_is_stored(device, monkeypatch, tmp_path, ratio, exit_code):
+    monkeypatch.setattr(gpu.loading, "open_device", lambda *args: (device, BUILD))
+    monkeypatch.setattr(gpu, "_measure", lambda *args: [Figure("traced", ratio, 1.05), Figure("a baseline", 9.0)])
+    assert gpu.main(["--output", str(tmp_path / "figures")]) == exit_code
+    assert len(json.loads((tmp_path / "figures").read_text())["figures"]) == 2

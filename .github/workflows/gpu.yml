@@ -15,26 +15,34 @@ env:
 
 jobs:
   cuda:
+    # Without a runner the job would wait in the queue for a day. Set this repository variable once there is one.
+    if: vars.GPU_RUNNER == 'true'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: make install
+      - run: make install gpu-kit
       - run: mkdir results
       - name: Both gates, on every GPU
         run: .venv/bin/markertrace selftest --require-cupy --output results/selftest.json --junit results/selftest.xml
-      - name: The kernels, the transport, planted faults and the faulty release
+      - name: A real server, untraced and traced
         if: ${{ !cancelled() }}
-        run: .venv/bin/pytest tests/tracer tests/selftests -k "not actionlint and not compile" --junitxml results/tests.xml
-      - name: The traced step against the untraced one, and a soak
+        run: .venv/bin/python -m scripts.check_server --out results/server
+      - name: The kit
         if: ${{ !cancelled() }}
-        shell: bash
-        run: .venv/bin/python -m benchmarks.gpu | tee results/benchmarks.txt
-      - uses: actions/upload-artifact@v4
+        run: .venv/bin/python dist/gpu-kit/run.py --output results/kit.tar.gz
+      - name: The kernels, the transport and planted faults
+        if: ${{ !cancelled() }}
+        run: .venv/bin/pytest tests/tracer tests/selftests -k "not compile" --junitxml results/tests.xml
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: gpu-results
-          path: results
+          path: |
+            results
+            !results/server/model

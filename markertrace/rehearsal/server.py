@@ -1,4 +1,4 @@
-"""Starts and stops a real vLLM server on the CPU."""
+"""Starts and stops a real vLLM server on this machine: on its CPU, or on a GPU."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import httpx
 
@@ -22,14 +23,18 @@ from markertrace.errors import MarkertraceError, Refused
 from markertrace.rehearsal.model import CLOSE, OPEN
 from markertrace.selftests import interpreter
 
-ENVIRONMENT = interpreter.ENVIRONMENT | {
-    "MARKERTRACE_REHEARSAL": "1",
+_LOCAL_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_USE_V2_MODEL_RUNNER": "1",
+}
+ENVIRONMENT = {
+    **_LOCAL_ENVIRONMENT,
+    **interpreter.ENVIRONMENT,
+    "MARKERTRACE_REHEARSAL": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
@@ -55,8 +60,11 @@ def free_port() -> int:
 
 
 @dataclass
-class CpuServer:
-    """A context manager. `command()` and `environment()` are there for callers who start the process themselves."""
+class LocalServer:
+    """A small server on whatever device vLLM picks, as a context manager.
+
+    `command()` and `environment()` are there for callers who start the process themselves.
+    """
 
     model: Path | str
     log: Path
@@ -80,14 +88,11 @@ class CpuServer:
             "--served-model-name": self.name,
             "--host": "127.0.0.1",
             "--port": self.port,
-            "--dtype": "float32",
             "--max-model-len": 512,
             "--max-num-seqs": 8,
             "--kv-cache-memory-bytes": 128 << 20,
             "--tensor-parallel-size": self.ranks,
             "--decode-context-parallel-size": self.ranks,
-            "--compilation-config": {"custom_ops": ["none"]},
-            "--kernel-config": {"enable_jit_warmup": False},  # the interpreter has nothing to compile
             "--reasoning-parser": "qwen3",
             "--reasoning-config": {"reasoning_start_str": OPEN, "reasoning_end_str": CLOSE},
         }
@@ -95,13 +100,19 @@ class CpuServer:
             options["--speculative-config"] = {"method": "mtp", "num_speculative_tokens": self.drafts}
         words = [json.dumps(w) if isinstance(w, dict) else str(w) for pair in options.items() for w in pair]
         module = "markertrace" if self.traced else "vllm.entrypoints.cli.main"
-        return [str(self.python), "-m", module, "serve", str(self.model), "--enforce-eager", *words, *self.flags]
+        return [str(self.python), "-m", module, "serve", str(self.model), *self._device_flags(), *words, *self.flags]
 
     def environment(self) -> dict[str, str]:
         """The caller's own tracer settings are left out: they could send the trace somewhere else than `log`."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MARKERTRACE")}
         inherited.pop("VLLM_API_KEY", None)
-        return inherited | ENVIRONMENT | dict(self.env)
+        return inherited | self._device_environment() | dict(self.env)
+
+    def _device_flags(self) -> list[str]:
+        return []
+
+    def _device_environment(self) -> dict[str, str]:
+        return _LOCAL_ENVIRONMENT
 
     def start(self, waiting: Callable[[], None] = lambda: None) -> None:
         """Return once the server answers. `waiting` is called a few times a second until then."""
@@ -150,9 +161,24 @@ class CpuServer:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    def __enter__(self) -> CpuServer:
+    def __enter__(self) -> Self:
         self.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+class CpuServer(LocalServer):
+    """vLLM's GPU model runner on the CPU, with its kernels in Triton's interpreter."""
+
+    def _device_flags(self) -> list[str]:
+        return [
+            "--enforce-eager",
+            *("--dtype", "float32"),
+            *("--compilation-config", json.dumps({"custom_ops": ["none"]})),
+            *("--kernel-config", json.dumps({"enable_jit_warmup": False})),  # the interpreter has nothing to compile
+        ]
+
+    def _device_environment(self) -> dict[str, str]:
+        return ENVIRONMENT

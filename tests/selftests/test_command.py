@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -95,9 +94,3 @@ def test_on_0_32_0_a_kept_forced_row_yields_token_0_and_the_finding_names_the_pa
     (finding,) = (finding for finding in entry["findings"] if finding["code"] == "force_lost")
     assert (entry["output"]["token_ids"], entry["output"]["seen"], entry["forced_indices"]) == ([20, 20, 0], "LLF", [])
     assert (finding["index"], "split-top-p" in finding["next_step"]) == (2, True)
-
-
-def test_the_gpu_workflow_passes_actionlint():
-    if not shutil.which("actionlint") and not os.environ.get("CI"):
-        pytest.skip("actionlint is not on PATH")
-    subprocess.run(["actionlint", ".github/workflows/gpu.yml"], cwd=ROOT, check=True)

@@ -11,14 +11,13 @@ from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.inputs.sources import Inputs, expand
 from markertrace.analyzers.judging import Judge
 from markertrace.analyzers.loading import InputFiles, ProgressMeter, ResponseFiles, load_logs, matcher_for
-from markertrace.analyzers.parallel import judge_in_batches
 from markertrace.analyzers.receipts.receipt import SCHEMA, Receipt
 from markertrace.analyzers.receipts.servers import caveats, describe_server
 from markertrace.analyzers.responses.requests import Requests
 from markertrace.analyzers.tokenizer import load_tokenizer
 from markertrace.analyzers.verdicts import sets
+from markertrace.analyzers.verdicts.admission import format_of, receipt_status, why_no_request
 from markertrace.analyzers.verdicts.codes import UNKNOWN, Reason
-from markertrace.analyzers.verdicts.inputs import format_of, receipt_status, why_no_request
 from markertrace.analyzers.verdicts.ruleset import RuleSet, all_reasons, first_reason
 from markertrace.format.records import NATIVE
 
@@ -100,7 +99,7 @@ def analyze(
 
 def _choose_rules(asked_for: RuleSet | None, usual: RuleSet, has_responses: bool) -> _ChosenRules:
     if not has_responses:
-        rule_set = asked_for if asked_for and asked_for.alone else sets.for_traces_alone()
+        rule_set = sets.for_traces_alone(asked_for)
         notes = [_WORKERS_WORD]
         if asked_for and asked_for is not rule_set:
             notes.append(f"{asked_for.name} needs a response to compare with, so {rule_set.name} was used instead.")
@@ -117,6 +116,8 @@ def _judge_responses(
     """The entries, and the reasons that concern the whole input."""
     # The older format and request files both go by the order of responses, which one process must then see.
     if files.is_large and trace_format == NATIVE and not files.requests:
+        from markertrace.analyzers.parallel import judge_in_batches  # slow to import, and a replay never needs it
+
         receipt = judge.collect(judge_in_batches(judge, received.bodies()))
     else:
         receipt = judge.collect(judge.judge_bodies(received.bodies()))

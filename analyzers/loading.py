@@ -9,12 +9,11 @@ from typing import NamedTuple
 from markertrace.analyzers.facts.flaws import FlawKind
 from markertrace.analyzers.inputs.bodies import Body, read_bodies
 from markertrace.analyzers.inputs.sources import Digest, OnChunk, Source
-from markertrace.analyzers.parallel import index_large_logs
 from markertrace.analyzers.traces.anvil import read_anvil_log
 from markertrace.analyzers.traces.index import RecordIndex, index_and_hash
 from markertrace.analyzers.traces.native import IndexedLog
 from markertrace.analyzers.verdicts.anvil_matching import AnvilMatcher
-from markertrace.analyzers.verdicts.judge import Matcher
+from markertrace.analyzers.verdicts.judgement import Matcher
 from markertrace.analyzers.verdicts.matching import NativeMatcher
 from markertrace.analyzers.verdicts.ruleset import RuleSet
 from markertrace.errors import MarkertraceError
@@ -73,8 +72,12 @@ class LoadedLogs(NamedTuple):
 def load_logs(files: InputFiles, on_chunk: OnChunk) -> LoadedLogs:
     index, startup_hash = index_and_hash(files.startup_logs, on_chunk)
     index.survey.other_contents.clear()  # most of a start-up log is vLLM's own, and that needs no mention
-    read = index_large_logs if files.is_large else index_and_hash
-    worker_index, logs_hash = read(files.logs, on_chunk)
+    if files.is_large:
+        from markertrace.analyzers.parallel import index_large_logs  # slow to import, and a replay never needs it
+
+        worker_index, logs_hash = index_large_logs(files.logs, on_chunk)
+    else:
+        worker_index, logs_hash = index_and_hash(files.logs, on_chunk)
     index.merge(worker_index)
     return LoadedLogs(index, logs_hash, startup_hash if files.startup_logs else None)
 

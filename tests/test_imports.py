@@ -6,7 +6,7 @@ import sys
 from markertrace import source
 
 
-def libraries(files):
+def imported(files):
     found = set()
     for path in files.values():
         for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
@@ -14,7 +14,26 @@ def libraries(files):
                 found.update(alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 found.add(node.module.partition(".")[0])
-    return found - sys.stdlib_module_names - {"markertrace"}
+    return found - {"markertrace"}
+
+
+def libraries(files):
+    return imported(files) - sys.stdlib_module_names
+
+
+def test_rules_and_findings_import_nothing_that_can_reach_outside():
+    packages = ("analyzers/facts/", "analyzers/verdicts/", "analyzers/findings/")
+    pure = {name: path for name, path in source.all_files().items() if name.startswith(packages)}
+    assert imported(pure) == {
+        "__future__",
+        "collections",
+        "dataclasses",
+        "enum",
+        "functools",
+        "itertools",
+        "re",
+        "typing",
+    }
 
 
 def test_a_replay_imports_no_library_but_two_optional_ones():

@@ -98,7 +98,7 @@ def test_a_new_file_in_a_new_folder_is_covered(edit, name, hashes):
         ("runtime_patches/builds/fingerprints.py", ALL_BUT_THE_ANALYZERS),
         ("runtime_patches/builds/releases.json", ALL_BUT_THE_ANALYZERS),
         ("format/roles.py", EVERY_HASH),
-        ("analyzers/verdicts/rules.py", EVERY_HASH),
+        ("analyzers/verdicts/comparison.py", EVERY_HASH),
         ("analyzers/receipts/table.py", ALL_BUT_THE_ANALYZERS),
         ("report/page.css", {"all"}),
     ],

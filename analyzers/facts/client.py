@@ -39,8 +39,12 @@ class Choice:
     flaw: Flaw | None = None
 
     @property
+    def has_prompt(self) -> bool:
+        return self.flaw is None and self.has_prompt_token_ids
+
+    @property
     def is_whole(self) -> bool:
-        return self.has_token_ids and self.has_prompt_token_ids and self.finish_reason is not None
+        return self.has_token_ids and self.has_prompt and self.finish_reason is not None
 
 
 class RequestedBudget(NamedTuple):

@@ -8,7 +8,7 @@ from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.findings.spans import Span, find_spans
 from markertrace.analyzers.findings.vocabulary import Roles
 from markertrace.analyzers.verdicts.codes import FORCED
-from markertrace.analyzers.verdicts.judge import Judgement, stored_origins
+from markertrace.analyzers.verdicts.judgement import Judgement, stored_origins
 from markertrace.analyzers.verdicts.model import Trace
 from markertrace.format.records import occurrences
 

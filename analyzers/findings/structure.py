@@ -8,7 +8,7 @@ from itertools import pairwise
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL, REPORT_IT, Finding
 from markertrace.analyzers.findings.output import TracedOutput
 from markertrace.analyzers.verdicts.codes import FORCED
-from markertrace.analyzers.verdicts.judge import origin_on_stored_row
+from markertrace.analyzers.verdicts.judgement import origin_on_stored_row
 
 
 def repeated_close(output: TracedOutput) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from markertrace.analyzers.receipts.entry import (
 )
 from markertrace.analyzers.verdicts.codes import FORCED, UNKNOWN, Reason
 from markertrace.analyzers.verdicts.endings import ON_THE_RESPONSES_WORD
-from markertrace.analyzers.verdicts.judge import Judgement, unknown_close
+from markertrace.analyzers.verdicts.judgement import Judgement, unknown_close
 from markertrace.analyzers.verdicts.model import RankTrace, Store, Trace
 from markertrace.analyzers.verdicts.ruleset import CloseVerdict
 from markertrace.format.records import BYPASSED, DECLINED, SKIPPED, STORED, UNSEEN

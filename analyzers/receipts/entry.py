@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from markertrace.analyzers.findings.finding import Finding
 from markertrace.analyzers.verdicts.codes import FORCED, UNKNOWN, Reason, Status, Verdict
-from markertrace.analyzers.verdicts.judge import origin_on_stored_row
+from markertrace.analyzers.verdicts.judgement import origin_on_stored_row
 from markertrace.format.bodies import Number
 
 

@@ -5,15 +5,33 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from markertrace.analyzers import spool
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
 from markertrace.analyzers.receipts.entry import Entry
-from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, SAMPLED, UNKNOWN
+from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, SAMPLED, UNKNOWN, Status
 
 SCHEMA = "markertrace-receipt/1"
 MAX_HELD_BYTES = 16 << 20
+
+
+class Head(TypedDict):
+    """All of a receipt but its requests. docs/analyze.md describes each key."""
+
+    schema: str
+    status: Status
+    rules: str
+    reanalysis: bool
+    analyzer_sha256: str
+    logs_sha256: str | None
+    startup_logs_sha256: str | None
+    response_sha256: list[str | None]
+    request_sha256: list[str]
+    reasons: list[dict[str, str]]
+    notes: list[str]
+    summary: dict[str, dict[str, int]]
+    servers: list[dict[str, Any]]
 
 
 class Tally(NamedTuple):
@@ -52,8 +70,10 @@ class EncodedEntry(NamedTuple):
 class Receipt:
     """`status`, `document()` and `entries()` are public."""
 
+    #: It sums the entries up, so it is set once they are all there.
+    head: Head
+
     def __init__(self) -> None:
-        self.head: dict[str, Any] = {}
         self.tallies: list[Tally] = []
         self._distinct_tallies: dict[Tally, Tally] = {}  # most are equal, and share one object
         self._texts: list[bytes | spool.Place] = []
@@ -62,11 +82,11 @@ class Receipt:
 
     @property
     def status(self) -> str:
-        return str(self.head["status"])
+        return self.head["status"]
 
     def document(self) -> dict[str, Any]:
         """The whole receipt, as its JSON would load."""
-        return self.head | {"requests": list(self.entries())}
+        return {**self.head, "requests": list(self.entries())}
 
     def entries(self) -> Iterator[dict[str, Any]]:
         """Each request, as its JSON would load."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from markertrace.analyzers.receipts.entry import Close, Entry, Output
 from markertrace.analyzers.receipts.receipt import Receipt, Tally
-from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED, Reason
+from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED, UNKNOWN, Reason
 from markertrace.text import printable, shorten
 
 MAX_REQUESTS = 20
@@ -73,12 +73,18 @@ def _name(entry: Entry, number: int) -> str:
 
 def _closes(name: str, entry: Entry) -> Iterator[str]:
     if not entry.closes:
-        yield f"{name}  {'-':>6}  {'unknown' if entry.reasons else 'no close'}"
+        yield f"{name}  {'-':>6}  {_in_place_of_a_close(entry)}"
     for close in entry.closes[:MAX_CLOSES]:
         yield f"{name}  {close.index:>6}  {close.verdict:<8} {_evidence(close)}"
         name = " " * len(name)
     if len(entry.closes) > MAX_CLOSES:
         yield f"  ... and {len(entry.closes) - MAX_CLOSES} more closes"
+
+
+def _in_place_of_a_close(entry: Entry) -> str:
+    if entry.status == UNKNOWN:
+        return "unknown"
+    return "unfinished" if entry.reasons else "no close"
 
 
 def _details(entry: Entry, already_said: list[Reason]) -> Iterator[str]:

@@ -71,12 +71,12 @@ class IndexedLog:
         return [_decode(key, ranks) for key, ranks in found.items()]
 
     def _few_among_many(self, name: bytes, prompt_digest: str) -> _RawRequests:
-        """Two with this prompt and two whose prompt is lost are enough to show an ambiguity. Failing those, any one."""
+        """Two with this prompt and two whose prompt is lost are enough to show an ambiguity. Failing those, any two."""
         if name not in self._by_prompt:
             self._by_prompt[name] = self._group_by_prompt(name)
         groups = self._by_prompt[name]
         found = _first(groups.get(prompt_digest, {}), 2) | _first(groups.get(None, {}), 2)
-        return found or _first(next(iter(groups.values())), 1)
+        return found or dict(islice((item for group in groups.values() for item in group.items()), 2))
 
     def _group_by_prompt(self, name: bytes) -> dict[str | None, _RawRequests]:
         groups: dict[str | None, _RawRequests] = {}

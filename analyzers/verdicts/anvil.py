@@ -65,7 +65,7 @@ def trace_of(rule_set: RuleSet, log: AnvilLog, place: int, start: ServerStart) -
         cause = ""
         if reason.code in _USUAL_CAUSE_OF_GAP:
             signs = _describe_cut(log, request.number) or _describe_cut(log, None)
-            cause = signs + start.signs_of_loss or _USUAL_CAUSE_OF_GAP[reason.code]
+            cause = (signs + start.signs_of_loss) or _USUAL_CAUSE_OF_GAP[reason.code]
         reasons.append(Reason(reason.code, f"rank {number} {reason.message}.{cause}"))
     reasons += all_reasons(rule_set.anvil_sound_ranks, list(sound.values()))
     if sound:

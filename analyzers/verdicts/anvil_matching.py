@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
 
-from markertrace.analyzers.facts.anvil import AnvilLog, AnvilRequest
+from markertrace.analyzers.facts.anvil import AnvilLog, AnvilRank, AnvilRequest
 from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.verdicts.anvil import incident_reasons, judge_start, trace_of
 from markertrace.analyzers.verdicts.codes import Code, Reason
 from markertrace.analyzers.verdicts.model import RankTrace, Trace
-from markertrace.analyzers.verdicts.ruleset import OrderedMatches, RuleSet, first_reason
+from markertrace.analyzers.verdicts.ruleset import OrderedMatches, RuleSet, Unmatched, first_reason
 from markertrace.format.records import occurrences
 
 _IN_ORDER = "Give responses in the order sent."
+_PAIR_OFF = "Give one response for each request, in the order sent."
 #: A refused request never reached a worker, and neither did a file that is no response.
 _TAKE_NO_PLACE = (Code.REQUEST_REFUSED, Code.NO_RESPONSE)
 
@@ -30,23 +31,22 @@ class AnvilMatcher:
         self._some_were_skipped = False
         self._responses: dict[int, Choice] = {}
 
-    def match(self, choice: Choice) -> Trace | Reason:
+    def match(self, choice: Choice) -> Trace | Unmatched:
         reason = first_reason(self._rule_set.response, choice)
         if reason is None or reason.code not in _TAKE_NO_PLACE:
             self._places_taken += 1
         if reason:
             self._some_were_skipped = True
-            return reason
+            return Unmatched(reason)
 
         place = self._places_taken
         if place not in self._log.requests:
-            return self._why_no_request(place)
+            return Unmatched(self._why_no_request(place))
         self._responses[place] = choice
         trace = self._trace(place)
-        if not trace.reasons and (
-            reason := first_reason(self._rule_set.anvil_prompt, self._log.requests[place], choice)
-        ):
-            trace.reasons.append(reason)
+        if not trace.reasons:
+            reason = first_reason(self._rule_set.anvil_prompt, self._log.requests[place], choice)
+            trace.reasons = [reason] if reason else []
         return trace
 
     def doubts(self, claims: Mapping[str, Sized]) -> Iterator[tuple[str, Reason]]:
@@ -100,6 +100,36 @@ def no_restart_hides_a_request(matches: OrderedMatches) -> dict[int, Reason]:
     return {place: Reason(Code.AMBIGUOUS_REQUEST, message) for place in matches.responses if place > restarted_after}
 
 
+def no_damaged_request_may_be_a_twin(matches: OrderedMatches) -> dict[int, Reason]:
+    """A request with no sound rank may be a response's own, unless what is left of it says otherwise."""
+    damaged = {place: matches.log.requests[place] for place, trace in matches.traces.items() if not trace.ranks}
+    doubts = {}
+    for place, choice in matches.responses.items():
+        trace = matches.traces[place]
+        if not trace.ranks:
+            continue
+        for other, request in damaged.items():
+            if any(_may_fit_with_other_stores(rank, trace.longest, choice) for rank in request.ranks.values()):
+                message = f"request {other} may fit it too, and its records are not whole. {_PAIR_OFF}"
+                doubts[place] = Reason(Code.AMBIGUOUS_REQUEST, message)
+                break
+    return doubts
+
+
+def _may_fit_with_other_stores(rank: AnvilRank, matched: RankTrace, choice: Choice) -> bool:
+    prompt_length = len(choice.prompt)
+    if rank.start and rank.start.prompt_length != prompt_length:
+        return False
+    observations: dict[int, str] = {}
+    for step in rank.steps.values():
+        for index, token in enumerate(step.tokens, start=step.length - prompt_length):
+            if index < 0 or (index < len(choice.tokens) and choice.tokens[index] != token):
+                return False
+        observations.update(enumerate(step.observations[: len(step.tokens)], start=step.length - prompt_length))
+    received = matched.observations[: len(choice.tokens)]
+    return any(observations.get(index) != letter for index, letter in enumerate(received))
+
+
 def no_twin_has_other_stores(matches: OrderedMatches) -> dict[int, Reason]:
     """If the order is off, a response may belong to any request with its tokens, whose stores may differ."""
     views = {place: trace.longest for place, trace in matches.traces.items() if trace.ranks}
@@ -116,8 +146,9 @@ def no_twin_has_other_stores(matches: OrderedMatches) -> dict[int, Reason]:
         others = alike[views[place].settings.prompt_length, *choice.tokens[:1]].values()
         twin = next((other for other in others if _fits_with_other_stores(views[other], views[place], choice)), None)
         if twin is not None:
-            advice = "Give one response for each request, in the order sent."
-            doubts[place] = Reason(Code.AMBIGUOUS_REQUEST, f"request {twin} fits it too, with other stores. {advice}")
+            doubts[place] = Reason(
+                Code.AMBIGUOUS_REQUEST, f"request {twin} fits it too, with other stores. {_PAIR_OFF}"
+            )
     return doubts
 
 

@@ -9,29 +9,30 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 from markertrace.analyzers.facts.client import Choice
-from markertrace.analyzers.facts.flaws import Flaw
 from markertrace.analyzers.facts.native import (
     LoggedRequest,
     NativeLog,
     ProcessRecords,
-    RankRecords,
     RequestKey,
     prompt_digest_in,
 )
 from markertrace.analyzers.verdicts.codes import Code, Reason
+from markertrace.analyzers.verdicts.contents import begin_alike, seems_to_differ, surely_differs
+from markertrace.analyzers.verdicts.judgement import may_belong_to
 from markertrace.analyzers.verdicts.model import Trace
 from markertrace.analyzers.verdicts.ranks import trace_of
-from markertrace.analyzers.verdicts.ruleset import RuleSet, Search, first_reason
+from markertrace.analyzers.verdicts.ruleset import RuleSet, Search, Unmatched, first_reason
 from markertrace.analyzers.verdicts.starts import describe_drops, judge_start
-from markertrace.format.bodies import Commit, End, Resume
 from markertrace.format.names import worker_name
 from markertrace.format.records import pack_tokens, prompt_digest
 
 OPENING_TOKENS = 32
+MAX_NAMES = 3
+_KEEP_THE_ID = "Keep the response's id."
 _BEAM_NAME = re.compile(rb"(.+?)(?:-[0-9]+)?-[0-9a-f]{16,32}-beam-[0-9]+")
 
 
@@ -53,15 +54,16 @@ class NativeMatcher:
         self.starts = list(self._starts.values())
         drops = [sentence for processes in engines.values() if (sentence := describe_drops(processes))]
         self._signs_of_loss = signs_of_loss + "".join(drops[:2])
+        self._tracer_dropped_records = bool(drops)
 
-    def match(self, choice: Choice) -> Trace | Reason:
+    def match(self, choice: Choice) -> Trace | Unmatched:
         if reason := first_reason(self._rule_set.response, choice):
-            return reason
-        digest = prompt_digest(pack_tokens(choice.prompt))
-        search = self._by_content(choice, digest) if choice.id is None else self._by_id(choice, choice.id, digest)
+            return Unmatched(reason, self._claim_of_unjudged(choice))
+        search = self._search(choice)
         if not search.fits:
             search = self._with_likely_causes(search, choice)
-        return first_reason(self._rule_set.search, search, choice) or search.fits[0]
+        reason = first_reason(self._rule_set.search, search, choice)
+        return Unmatched(reason) if reason else search.fits[0]
 
     def doubts(self, claims: Mapping[str, Sized]) -> Iterator[tuple[str, Reason]]:
         for key, responses in claims.items():
@@ -74,10 +76,21 @@ class NativeMatcher:
     def _trace(self, request: LoggedRequest) -> Trace:
         return trace_of(self._rule_set, request, self._starts[request.key.engine])
 
+    def _search(self, choice: Choice) -> Search:
+        digest = prompt_digest(pack_tokens(choice.prompt))
+        return self._by_content(choice, digest) if choice.id is None else self._by_id(choice, choice.id, digest)
+
+    def _claim_of_unjudged(self, choice: Choice) -> str | None:
+        """A response that cannot be judged still shows that a request was made, and the trace may be of that one."""
+        if choice.id is None and not choice.has_prompt:
+            return None
+        fits = self._search(choice).fits
+        return fits[0].key if len(fits) == 1 and may_belong_to(fits[0], choice) else None
+
     def _by_id(self, choice: Choice, response_id: str, digest: str) -> Search:
         names = dict.fromkeys(self._worker_names(choice, response_id))
         named = [self._trace(request) for name in names for request in self._log.named(name, digest)]
-        fits = [trace for trace in named if _may_have_prompt(trace, digest)]
+        fits = [trace for trace in named if not choice.has_prompt or _may_have_prompt(trace, digest)]
         return Search(fits, has_other_prompt=bool(named) and not fits)
 
     def _worker_names(self, choice: Choice, response_id: str) -> list[str]:
@@ -107,10 +120,15 @@ class NativeMatcher:
 
     def _by_content(self, choice: Choice, digest: str) -> Search:
         same_prompt = self._openings.get(digest, ())
-        keys = [opening.key for opening in same_prompt if _begin_alike(opening.tokens, choice.tokens)]
+        keys = [opening.key for opening in same_prompt if begin_alike(opening.tokens, choice.tokens)]
         keys += [opening.key for opening in self._openings.get(None, ())]
-        candidates = map(self._log.request, keys)
-        return Search([self._trace(request) for request in candidates if _may_have_tokens(request, choice)])
+        fits, not_ruled_out = [], []
+        for request in map(self._log.request, keys):
+            if not all(seems_to_differ(records, choice) for records in request.ranks.values()):
+                fits.append(self._trace(request))
+            elif not all(surely_differs(records, choice) for records in request.ranks.values()):
+                not_ruled_out.append(self._trace(request))
+        return Search(fits, not_ruled_out, tracer_dropped_records=self._tracer_dropped_records)
 
     @functools.cached_property
     def _openings(self) -> dict[str | None, list[_Opening]]:
@@ -145,51 +163,47 @@ def _may_have_prompt(trace: Trace, digest: str) -> bool:
     return any(rank.settings.prompt_digest == digest for rank in trace.ranks.values())
 
 
-def _begin_alike(one: list[int], other: list[int]) -> bool:
-    return one[: len(other)] == other[: len(one)]
-
-
-def _may_have_tokens(request: LoggedRequest, choice: Choice) -> bool:
-    return not all(_rules_out(records, choice) for records in request.ranks.values())
-
-
-def _rules_out(records: RankRecords, choice: Choice) -> bool:
-    """Whether one rank's records show that the request did not give this response.
-
-    A resumption voids commits before it. So a commit counts only where the records run from it to the end with no
-    resumption, and no gap that could hide one. Of `commit, resume, commit, end` only the second commit counts, and of
-    `commit, commit` neither does.
-    """
-    if not records or not isinstance(records[-1], End):
-        return False
-    final_commits = []
-    for record in reversed(records):
-        if isinstance(record, Flaw | Resume):
-            break
-        if isinstance(record, Commit):
-            final_commits.append(record)
-
-    sequence = choice.prompt + choice.tokens
-    if any(isinstance(record, Flaw) for record in records[1:]):
-        final_commits = final_commits[1:]  # the first version of the rules never trusts the last commit after a gap
-    elif final_commits and records[-1].length < len(sequence):
-        return True
-    return any(_contradicts(commit, sequence, len(choice.prompt)) for commit in final_commits)
-
-
-def _contradicts(commit: Commit, sequence: list[int], prompt_length: int) -> bool:
-    if commit.position < prompt_length:
-        return True
-    same_positions = sequence[commit.position : commit.position + len(commit.tokens)]
-    return not _begin_alike(commit.tokens, same_positions)
-
-
 def at_most_one_request_fits(search: Search, choice: Choice) -> Reason | None:
     """Two requests can share every token and still differ in verdict, as their budgets may differ."""
     if len(search.fits) <= 1:
         return None
-    advice = "Keep the response's id." if choice.id is None else "Give each request its own X-Request-Id."
-    return Reason(Code.AMBIGUOUS_REQUEST, f"several traced requests fit it. {advice}")
+    if choice.id is None:
+        message = f"it has no id, and may be any of the traced requests {_names(search.fits)}. {_KEEP_THE_ID}"
+    else:
+        message = "several traced requests fit it. Give each request its own X-Request-Id."
+    return Reason(Code.AMBIGUOUS_REQUEST, message)
+
+
+def other_requests_are_ruled_out(search: Search, choice: Choice) -> Reason | None:
+    if not search.not_ruled_out or not _has_one_sound_fit(search):
+        return None
+    return Reason(Code.AMBIGUOUS_REQUEST, f"it has no id, and {search.fits[0].name} fits it.{_describe_doubt(search)}")
+
+
+def its_own_trace_was_not_dropped(search: Search, choice: Choice) -> Reason | None:
+    if not search.tracer_dropped_records or not _has_one_sound_fit(search):
+        return None
+    message = f"it has no id, and {search.fits[0].name} fits it. But the tracer dropped records, perhaps a twin's."
+    return Reason(Code.AMBIGUOUS_REQUEST, f"{message} {_KEEP_THE_ID}")
+
+
+def _has_one_sound_fit(search: Search) -> bool:
+    """A fit with damaged records gives no verdict anyway, and its own reasons say more."""
+    return len(search.fits) == 1 and not search.fits[0].reasons
+
+
+def _describe_doubt(search: Search) -> str:
+    if not search.not_ruled_out:
+        return ""
+    return (
+        f" The records of {_names(search.not_ruled_out)} have a gap or no end, so a preemption may have voided the "
+        "tokens that differ there. Keep the response's id, or save the log again once every request has ended."
+    )
+
+
+def _names(traces: Sequence[Trace]) -> str:
+    names = ", ".join(trace.name for trace in traces[:MAX_NAMES])
+    return names if len(traces) <= MAX_NAMES else f"{names} and {len(traces) - MAX_NAMES} more"
 
 
 def prompt_is_the_traced_one(search: Search, choice: Choice) -> Reason | None:
@@ -212,7 +226,7 @@ def some_request_fits(search: Search, choice: Choice) -> Reason | None:
     if search.fits:
         return None
     if choice.id is None:
-        message = "it has no id, and no traced request has its prompt and its tokens."
+        message = "it has no id, and no traced request has its prompt and its tokens." + _describe_doubt(search)
     else:
         message = (
             "the logs hold no request with its id. "

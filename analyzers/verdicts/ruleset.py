@@ -20,10 +20,21 @@ class Search(NamedTuple):
     """What a search of the logs for one response found."""
 
     fits: list[Trace]
+    #: Only for a response without an id: requests that seem to have other tokens, where that is not certain.
+    not_ruled_out: Sequence[Trace] = ()
+    tracer_dropped_records: bool = False
     has_other_prompt: bool = False  # a request has its id, and another prompt
     is_beam_search: bool = False
     failed_start: Reason | None = None  # a selftest failed, and the logs hold no request at all
     signs_of_loss: str = ""
+
+
+class Unmatched(NamedTuple):
+    """Why a response has no trace to be judged by."""
+
+    reason: Reason
+    #: The key of the one trace that may be its own all the same, as when only the response is cut short.
+    claim: str | None = None
 
 
 class OrderedMatches(NamedTuple):

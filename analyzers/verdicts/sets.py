@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from markertrace.analyzers.verdicts import anvil, anvil_matching, inputs, matching, ranks, rules, starts
+from markertrace.analyzers.verdicts import admission, anvil, anvil_matching, comparison, matching, ranks, starts
 from markertrace.analyzers.verdicts.ruleset import RuleSet
 from markertrace.errors import MarkertraceError
 from markertrace.format.records import NATIVE
@@ -15,22 +15,22 @@ from markertrace.format.records import NATIVE
 EXACT_1 = RuleSet(
     name="exact/1",
     logs=(
-        inputs.logs_are_within_the_limits,
-        inputs.requests_are_in_one_format,
-        inputs.format_is_supported,
-        inputs.logs_hold_a_trace,
+        admission.logs_are_within_the_limits,
+        admission.requests_are_in_one_format,
+        admission.format_is_supported,
+        admission.logs_hold_a_trace,
     ),
     client_files=(
-        inputs.requests_are_readable,
-        inputs.requests_pair_with_responses,
-        inputs.some_response_was_given,
+        admission.requests_are_readable,
+        admission.requests_pair_with_responses,
+        admission.some_response_was_given,
     ),
     response=(
-        inputs.response_is_readable,
-        inputs.response_has_token_ids,
-        inputs.response_has_prompt_token_ids,
-        inputs.response_is_finished,
-        inputs.usage_agrees_with_token_ids,
+        admission.response_is_readable,
+        admission.response_has_token_ids,
+        admission.response_has_prompt_token_ids,
+        admission.response_is_finished,
+        admission.usage_agrees_with_token_ids,
     ),
     process=(
         starts.rank_has_one_process,
@@ -57,6 +57,8 @@ EXACT_1 = RuleSet(
     ),
     search=(
         matching.at_most_one_request_fits,
+        matching.other_requests_are_ruled_out,
+        matching.its_own_trace_was_not_dropped,
         matching.prompt_is_the_traced_one,
         matching.was_not_a_beam_search,
         matching.server_got_past_its_selftest,
@@ -84,21 +86,22 @@ EXACT_1 = RuleSet(
     ),
     anvil_order=(
         anvil_matching.no_restart_hides_a_request,
+        anvil_matching.no_damaged_request_may_be_a_twin,
         anvil_matching.no_twin_has_other_stores,
     ),
     agreement=(
-        rules.every_rank_is_present,
-        rules.no_rank_is_unexpected,
-        rules.ranks_agree,
-        rules.response_is_a_prefix_of_the_commits,
+        comparison.every_rank_is_present,
+        comparison.no_rank_is_unexpected,
+        comparison.ranks_agree,
+        comparison.response_is_a_prefix_of_the_commits,
     ),
     proof=(
-        rules.nothing_was_committed_beyond_the_response,
-        rules.every_rank_has_ended,
-        rules.tokens_were_not_replayed,
-        rules.every_row_was_observed,
+        comparison.nothing_was_committed_beyond_the_response,
+        comparison.every_rank_has_ended,
+        comparison.tokens_were_not_replayed,
+        comparison.every_row_was_observed,
     ),
-    close=(rules.store_was_honoured,),
+    close=(comparison.store_was_honoured,),
     alone=(),  # without a response, there is nothing to be exact about
 )
 
@@ -106,12 +109,12 @@ STOP_AWARE_1 = replace(
     EXACT_1,
     name="stop-aware/1",
     proof=(
-        rules.response_does_not_run_past_a_stop,
-        rules.settings_explain_the_ending,
-        rules.tokens_were_not_replayed,
-        rules.every_row_was_observed,
+        comparison.response_does_not_run_past_a_stop,
+        comparison.settings_explain_the_ending,
+        comparison.tokens_were_not_replayed,
+        comparison.every_row_was_observed,
     ),
-    alone=(rules.request_has_finished,),
+    alone=(comparison.request_has_finished,),
 )
 
 #: A name without a version means the newest.
@@ -128,5 +131,8 @@ def default_for(trace_format: str) -> RuleSet:
     return resolve("stop-aware" if trace_format == NATIVE else "exact/1")
 
 
-def for_traces_alone() -> RuleSet:
-    return resolve("stop-aware")
+def for_traces_alone(asked_for: RuleSet | None) -> RuleSet:
+    """The exact rules compare with a response, so they cannot apply without one."""
+    if asked_for is None or asked_for.name.startswith("exact/"):
+        return resolve("stop-aware")
+    return asked_for

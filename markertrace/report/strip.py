@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from markertrace.analyzers.receipts.entry import Entry, Output
-from markertrace.analyzers.verdicts.codes import NOT_RECONCILED
+from markertrace.analyzers.verdicts.codes import FORCED, NOT_RECONCILED
+from markertrace.analyzers.verdicts.judgement import origin_on_stored_row
 from markertrace.report.answers import count
 from markertrace.report.outcomes import is_unfinished
 from markertrace.report.token_text import TokenText
@@ -71,7 +72,7 @@ def _store_kinds(request: Entry, output: Output, tokens: list[int]) -> Iterator[
     for store in kept:
         if store.index >= request.tokens:
             yield store.index, "tail-store"
-        elif store.token != tokens[store.index]:
+        elif origin_on_stored_row(tokens[store.index], store.token) != FORCED:
             yield store.index, "lost"
         elif stores_are_verdicts or store.index in forced_indices:
             yield store.index, "forced"

@@ -9,7 +9,7 @@ from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.facts.native import LoggedRequest, ProcessRecords, RequestKey
 from markertrace.analyzers.logs import InMemory
 from markertrace.analyzers.receipts.entry import Entry
-from markertrace.analyzers.verdicts.judge import judge
+from markertrace.analyzers.verdicts.judgement import judge
 from markertrace.analyzers.verdicts.ranks import trace_of
 from markertrace.analyzers.verdicts.sets import STOP_AWARE_1
 from markertrace.analyzers.verdicts.starts import judge_start

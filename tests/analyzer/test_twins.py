@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from markertrace.analyzers.analysis import analyze
@@ -91,6 +91,14 @@ def test_a_response_that_cannot_be_judged_keeps_its_id():
     assert (evidence.entry()["id"], reasons(evidence)) == ("msg_1", ["missing_field"])
 
 
+def test_a_request_that_cannot_be_ruled_out_is_named():
+    running = traced("r p p p p", id="running", serial=2).without(kind="end")
+    ours = traced(FORCED, budget=4)
+    (reason,) = Evidence(ours.lines + running.lines, [without_id(ours.responses[0])]).entry()["reasons"]
+    assert reason["code"] == "ambiguous_request"
+    assert "chatcmpl-1 fits it. The records of running have a gap or no end" in reason["message"]
+
+
 @st.composite
 def a_request(draw, serial):
     """Its evidence and its true mask. Few ids and few outputs, so that twins are common."""
@@ -144,3 +152,28 @@ def test_no_mix_of_twins_resumptions_lost_records_and_missing_ids_gives_a_wrong_
 
     never_wrong()
     assert outcomes >= {"forced", "sampled", "ambiguous_request", "missing_record", "incomplete_trace"}
+
+
+def test_in_the_older_format_no_mix_of_twins_lost_records_and_lost_responses_gives_a_wrong_verdict():
+    outcomes = set()
+
+    @given(st.data())
+    def never_wrong(data):
+        lines, responses, truths = [], [], []
+        for serial in range(1, data.draw(st.integers(1, 3)) + 1):
+            truth = data.draw(st.sampled_from(["forced", "sampled"]))
+            output = data.draw(st.sampled_from(["r", "a"])) + (" X! $" if truth == "forced" else " X $")
+            evidence = traced(output, anvil=True, ranks=1, serial=serial, budget=1)
+            lost = data.draw(st.sampled_from([{}, {"kind": "request_start"}, {"step": 2}, {"kind": "request_end"}]))
+            lines += evidence.without(**lost).lines if lost else evidence.lines
+            if data.draw(st.booleans()):
+                responses += evidence.responses
+                truths.append(truth)
+        assume(responses)
+        for entry, truth in zip(Evidence(lines, responses).receipt(ranks=[0])["requests"], truths, strict=True):
+            (close,) = entry["closes"]
+            outcomes.add(close["verdict"])
+            assert close["verdict"] in (truth, "unknown")
+
+    never_wrong()
+    assert outcomes == {"forced", "sampled", "unknown"}

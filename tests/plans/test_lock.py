@@ -74,7 +74,7 @@ def test_each_kind_of_drift_is_refused_by_name(checkout, rig):
         "the source revision": lambda: (checkout.append("NOTES"), checkout.commit()),
         "markertrace's source": lambda: checkout.append("plans/run/probe.py"),
         "the plan": lambda: checkout.append("mine.toml"),
-        "the analyzer": lambda: checkout.append("analyzers/verdicts/rules.py"),
+        "the analyzer": lambda: checkout.append("analyzers/verdicts/comparison.py"),
         "the patch split-top-p": lambda: patch.write_text(patch.read_text().replace('"summary": "', '"summary": "x')),
     }
     for name, change in changes.items():

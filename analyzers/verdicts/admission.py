@@ -1,4 +1,4 @@
-"""Rules about the input as a whole and about each response by itself, and the status of a receipt."""
+"""Rules that admit the input as a whole, and each response by itself, to be judged. Also a receipt's status."""
 
 from __future__ import annotations
 

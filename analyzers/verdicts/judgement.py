@@ -17,9 +17,10 @@ from markertrace.analyzers.verdicts.codes import (
     Status,
     Verdict,
 )
+from markertrace.analyzers.verdicts.contents import begin_alike
 from markertrace.analyzers.verdicts.endings import ending_of, engine_stop
 from markertrace.analyzers.verdicts.model import ServerStart, Trace
-from markertrace.analyzers.verdicts.ruleset import CloseVerdict, RuleSet, first_reason
+from markertrace.analyzers.verdicts.ruleset import CloseVerdict, RuleSet, Unmatched, first_reason
 from markertrace.format.records import occurrences
 
 
@@ -28,7 +29,7 @@ class Matcher(Protocol):
 
     starts: list[ServerStart]
 
-    def match(self, choice: Choice) -> Trace | Reason: ...
+    def match(self, choice: Choice) -> Trace | Unmatched: ...
 
     def doubts(self, claims: Mapping[str, Sized]) -> Iterator[tuple[str, Reason]]:
         """The keys of traces whose match proves ambiguous once all are made. `claims` has each one's responses."""
@@ -43,8 +44,8 @@ class Judgement:
     closes: list[CloseVerdict]
     #: The trace tells this output's story, so findings can be drawn from it.
     describes_output: bool = False
-    #: The closes were judged by the trace, so no other response may be.
-    claims_trace: bool = False
+    #: The closes were judged by the trace, and lose their verdicts if it may be another response's.
+    rests_on_trace: bool = False
     #: Every token that the budget wrote. None unless the request is reconciled.
     forced_indices: list[int] | None = None
     ending: str | None = None
@@ -67,7 +68,7 @@ def judge(rule_set: RuleSet, trace: Trace, choice: Choice) -> Judgement:
     origins = stored_origins(trace, choice)
     closes = [_judge_close(index, len(marker), origins) for index in close_indices(choice.tokens, marker)]
     reasons = [reason for close in closes if (reason := first_reason(rule_set.close, close))]
-    judgement = Judgement(UNKNOWN, reasons, closes, describes_output=True, claims_trace=True, ending=ending)
+    judgement = Judgement(UNKNOWN, reasons, closes, describes_output=True, rests_on_trace=True, ending=ending)
     if not reasons:
         judgement.status = RECONCILED
         judgement.forced_indices = [index for index, origin in origins.items() if origin == FORCED]
@@ -80,6 +81,7 @@ def judge_alone(rule_set: RuleSet, trace: Trace) -> tuple[Choice, Judgement]:
     stop = None
     if trace.ranks:
         stop = engine_stop(trace.shortest)
+        # With no stop in sight, every commit counts. An abort is the one ending that can come after any token.
         count, choice.finish_reason = stop or (None, "abort")
         choice.tokens = trace.shortest.tokens[:count]
 
@@ -93,6 +95,15 @@ def judge_alone(rule_set: RuleSet, trace: Trace) -> tuple[Choice, Judgement]:
         judgement.reasons.append(reason)
         judgement.is_finished = False
     return choice, judgement
+
+
+def may_belong_to(trace: Trace, choice: Choice) -> bool:
+    """Whether a matched trace can be this response's own, even if it gives no verdict. Each that can, claims it."""
+    if not trace.ranks:
+        return True
+    view = trace.longest
+    is_too_short = view.ended and len(view.tokens) < len(choice.tokens)
+    return begin_alike(view.tokens, choice.tokens) and not is_too_short
 
 
 def unknown(reasons: list[Reason], choice: Choice, marker: Sequence[int]) -> Judgement:

@@ -17,7 +17,7 @@ from markertrace.errors import MarkertraceError
 from markertrace.files import indented_json
 from markertrace.runtime_patches.builds.releases import WATCHED_FILES
 from markertrace.selftests.sampler_modules import is_taken_from_the_wheel
-from tests.wheels import unpacked
+from scripts.wheels import unpacked
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 RELEASES = sorted({part.release for part in PARTS})

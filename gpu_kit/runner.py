@@ -52,6 +52,10 @@ class KitRun:
         self._machine: dict[str, Any] | None = None
         self._spare_s = 0.0
 
+    @property
+    def _device_type(self) -> str | None:
+        return self._machine["device"]["type"] if self._machine else None
+
     def run(self) -> int:
         """Returns the exit code."""
         try:
@@ -84,7 +88,7 @@ class KitRun:
 
     def _judge(self, part: Part, limit_s: float) -> Judgement:
         environment = _environment(self._kind) | dict(part.environment)
-        if part.under and self._machine["device"]["type"] != CUDA:
+        if part.under and self._device_type != CUDA:
             return Judgement(SKIPPED, f"{part.under[0]} needs CUDA")
         if part.under and not shutil.which(part.under[0], path=environment["PATH"]):
             return Judgement(SKIPPED, f"{part.under[0]} is not installed")
@@ -125,7 +129,7 @@ class KitRun:
         summary = {
             "schema": SCHEMA,
             "status": self._status(),
-            "device": self._machine["device"]["type"] if self._machine else None,
+            "device": self._device_type,
             "summary": self._headline(),
             "kit": json.loads((KIT / "kit.json").read_bytes()),
             "parts": [asdict(result) for result in self._results.values()],

@@ -14,7 +14,7 @@ from markertrace.runtime_patches.builds import releases
 from markertrace.runtime_patches.builds.files import Reader, folder_reader, hash_of
 from markertrace.runtime_patches.builds.fingerprints import hooked_functions
 from markertrace.runtime_patches.patches import pinning
-from tests.wheels import unpacked
+from scripts.wheels import unpacked
 
 PATCHES = Path(pinning.__file__).parent
 # Name, order, the releases that need the fix, and those that do not.

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from markertrace import source
-from tests.wheels import unpacked
+from scripts.wheels import unpacked
 
 #: The hashes as a receipt, a trace's header and a patch state them. Only the versions of torch and Triton are made up.
 MEASURE = """

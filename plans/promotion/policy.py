@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from markertrace.analyzers.verdicts.codes import RECONCILED
 from markertrace.bundles.layout import Label
+from markertrace.format.header import CUDA, ROCM
 from markertrace.plans.promotion.evidence import QUALIFY_ADVICE, Evidence
 from markertrace.plans.promotion.switch import Switch
 from markertrace.plans.qualification.results import GATES
@@ -45,8 +46,9 @@ def caveats(evidence: Evidence) -> Iterator[str]:
         yield f"The image command printed {digests} digests, and the run cannot tell which of them served."
     if candidate.overlay is None:
         yield "That no file was patched in place rests on the switch file's word."
-    if candidate.selftest == "cpu":
-        yield "The candidate's selftest ran on a CPU. This is not a CUDA run."
+    if candidate.selftest not in (None, CUDA):
+        place = "ROCm" if candidate.selftest == ROCM else "a CPU"
+        yield f"The candidate's selftest ran on {place}. This is not a CUDA run."
     if Label.DIRTY_SOURCE in evidence.labels:
         yield "The checks ran from a checkout with uncommitted changes."
     if unverified := [check.name for check in evidence.outcome.checks if check.status == "unverified"]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from markertrace.analyzers.logs import ServerStart
+from markertrace.format.header import ROCM
 from markertrace.plans.recording.events import CandidateFacts, Check, CheckStatus
 from markertrace.plans.spec.plan import Plan
 from markertrace.runtime_patches.image.build_record import Attestation
@@ -53,8 +54,11 @@ class Requirements:
             return Check("selftest", "passed", f"The selftest passed on {start.selftest_device}.")
         if self.on_cpu_server:
             return Check("selftest", "waived", "The plan requires CUDA. This selftest ran in Triton's interpreter.")
-        advice = "Run it on a GPU server, or try the plan with --rehearse."
-        return Check("selftest", "failed", f"The plan requires a CUDA receipt, and this one is a CPU's. {advice}")
+        if start.selftest_device == ROCM:
+            found = 'from ROCm. Run it on CUDA, or set gates.selftest = "any" in the plan.'
+        else:
+            found = "a CPU's. Run it on a GPU server, or try the plan with --rehearse."
+        return Check("selftest", "failed", f"The plan requires a CUDA receipt, and this one is {found}")
 
     def _compare(self, name: str, fixed: object, found: object, why_unknown: str) -> Check:
         if found is None:

@@ -384,3 +384,12 @@ def test_a_token_id_out_of_range_is_malformed_however_the_commit_is_spaced(spaci
     evidence = traced("r r X! a $ a", ranks=1)
     lines = [records.seal(line[:-10].replace(b"[9,2]", b"[9," + spacing + b"99999999999]")) for line in evidence.lines]
     assert reasons(Evidence(lines, evidence.responses)) == ["malformed_record"]
+
+
+def test_a_rocm_run_reconciles_and_is_not_called_cuda_or_a_cpu():
+    def on_rocm(header):
+        header["device"]["type"] = header["selftest"]["device"] = "rocm"
+
+    receipt = traced(HEALTHY).without(kind="selftest").edited(on_rocm, kind="header").receipt()
+    assert (receipt["status"], receipt["servers"][0]["selftest_device"]) == ("reconciled", "rocm")
+    assert receipt["notes"] == ["The selftest ran on ROCm, where markertrace is untested. This is not a CUDA run."]

@@ -10,7 +10,7 @@ from tests.conftest import ROOT
 def kit(tmp_path_factory):
     """Built with no installed package in reach, as `make gpu-kit` may be."""
     from gpu_kit.build import RELEASES
-    from tests.wheels import unpacked
+    from scripts.wheels import unpacked
 
     for release in RELEASES:
         unpacked(release)

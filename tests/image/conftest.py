@@ -7,9 +7,9 @@ import pytest
 
 import markertrace
 from markertrace.runtime_patches.builds.releases import TOP_P
+from scripts.wheels import unpacked
 from tests.image.rig import SITE, Rig, require, serve_registry
 from tests.patches.trees import small_copy
-from tests.wheels import unpacked
 
 
 @pytest.fixture(scope="session")

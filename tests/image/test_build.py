@@ -13,9 +13,9 @@ from markertrace.runtime_patches.builds.releases import BUDGET, SAMPLER, TOP_P, 
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import select
 from markertrace.runtime_patches.patches.identify import identify
+from scripts.wheels import unpacked
 from tests.image.rig import ALL, SITE, digest, require, serve_registry
 from tests.patches.trees import change_the_kernel, diff_of, edit, markertrace, small_copy
-from tests.wheels import unpacked
 
 
 @pytest.fixture(scope="module")

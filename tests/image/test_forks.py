@@ -7,9 +7,9 @@ import pytest
 
 from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, TOP_P
 from markertrace.runtime_patches.patches.identify import identify
+from scripts.wheels import unpacked
 from tests.image.rig import ALL, SITE, digest
 from tests.patches.trees import diff_of, small_copy
-from tests.wheels import unpacked
 
 TMP = {"tmp": {"type": tarfile.DIRTYPE, "mode": 0o1777}}
 

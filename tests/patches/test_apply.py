@@ -17,8 +17,8 @@ from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import catalog, select
 from markertrace.runtime_patches.patches.identify import identify
 from markertrace.runtime_patches.patches.payload import DIST_INFO
+from scripts.wheels import unpacked
 from tests.patches.trees import change_the_kernel, edit, markertrace, small_copy, snapshot
-from tests.wheels import unpacked
 
 ALL = ("marker-trace", "split-top-p", "eos-override")
 

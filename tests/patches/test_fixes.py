@@ -16,9 +16,9 @@ from markertrace.rehearsal.server import CpuServer
 from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SUPPORTED, TOP_P
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import select
+from scripts.wheels import unpacked
 from tests.patches.trees import markertrace, small_copy, whole_copy
 from tests.releases.environments import site_packages
-from tests.wheels import unpacked
 
 
 def test_split_top_p_keeps_the_forced_token_and_leaves_other_rows_as_they_were(tmp_path):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from markertrace.runtime_patches.builds.releases import BUDGET, RUNNER, WATCHED_FILES
-from tests.wheels import unpacked
+from scripts.wheels import unpacked
 
 
 def markertrace(*arguments, env=None, cwd=None, exit=0):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from scripts.wheels import unpacked
 from tests.released import images
 from tests.released.rig import STORED, differences, markertrace, read_json
-from tests.wheels import unpacked
 
 IMAGE, OVERLAY = STORED / "image", STORED / "overlay"
 OWN_PATCHES = (STORED / "patches/larger-store.json", STORED / "patches/site-name.json")

@@ -15,8 +15,8 @@ from markertrace.runtime_patches.builds.releases import BUDGET, HOOKS, RUNNER, S
 from markertrace.runtime_patches.patches.catalog import fixes
 from markertrace.runtime_patches.patches.identify import identify
 from scripts import pin_releases
+from scripts.wheels import unpacked
 from tests.patches.trees import change_the_kernel, edit, make_fork, markertrace, small_copy, snapshot
-from tests.wheels import unpacked
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from markertrace.runtime_patches.builds.releases import BUDGET
+from scripts.wheels import unpacked
 from tests.patches.trees import change_the_kernel, edit, markertrace, whole_copy
-from tests.wheels import unpacked
 
 BOTH = {"marker": "passed", "sampling": "passed"}
 

@@ -18,9 +18,9 @@ from markertrace.format.header import sources_digest
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
 from markertrace.runtime_patches.builds.releases import SUPPORTED, TOP_P, listed
+from scripts.wheels import unpacked
 from tests.patches.trees import change_the_kernel, edit, make_fork, markertrace, whole_copy
 from tests.releases.environments import python_with, site_packages
-from tests.wheels import unpacked
 
 pytestmark = [pytest.mark.slow, pytest.mark.server]
 

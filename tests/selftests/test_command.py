@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 
 from markertrace.selftests import interpreter
+from scripts.wheels import unpacked
 from tests.conftest import ROOT
 from tests.selftests.builds import BUILD
-from tests.wheels import unpacked
 
 PLAIN_ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in interpreter.ENVIRONMENT}
 HERE = "cpu" if interpreter.is_active() else "cuda"

@@ -9,10 +9,10 @@ import pytest
 from markertrace.runtime_patches.builds.releases import TOP_P
 from markertrace.selftests import sampling_gate
 from markertrace.selftests.results import GateResult
+from scripts.wheels import unpacked
 from tests.conftest import ROOT
 from tests.patches.trees import edit, whole_copy
 from tests.selftests.builds import BUILD
-from tests.wheels import unpacked
 
 
 @pytest.fixture

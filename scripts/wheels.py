@@ -1,4 +1,4 @@
-"""The released vLLM wheels' Python files, fetched once and shared by every test. Copy before you modify."""
+"""The released vLLM wheels' Python files, fetched once and shared. Copy them before you modify any."""
 
 import fcntl
 import subprocess

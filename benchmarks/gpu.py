@@ -57,10 +57,14 @@ def _run(options: argparse.Namespace) -> int:
     if options.output:
         require_new(options.output)
     device, build = loading.open_device(options.device, options.vllm_source)
+    from markertrace.runtime_patches.tracer.settings import why_not_mapped
     from markertrace.selftests import devices
 
     described = devices.describe(device)
     print(f"On {place_of(described)}; vLLM {build.vllm}, torch {build.torch}, Triton {build.triton}", flush=True)
+    # Of the platforms that have no unified addressing, only Confidential Computing can be told without vLLM.
+    if options.ring == MAPPED and (reason := why_not_mapped(described, has_uva=True)):
+        raise MarkertraceError(f"A server never maps its ring here: {reason}. Leave out --ring.")
     figures = []
     for figure in _measure(device, options):
         show(*figure)

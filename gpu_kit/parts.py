@@ -54,6 +54,12 @@ def _judge_faulty_release(finished: Finished) -> Judgement:
     return Judgement(FAILED, f"the sampling gate should have found a masked forced token. Instead: {found}")
 
 
+def _judge_mapped_soak(finished: Finished) -> Judgement:
+    if "A server never maps its ring here" in finished.log:
+        return Judgement(SKIPPED, "under Confidential Computing, a server never maps its ring")
+    return judge_by_exit_code(finished)
+
+
 def _judge_sanitizer(finished: Finished) -> Judgement:
     if "Device not supported" in finished.log:
         return Judgement(SKIPPED, "compute-sanitizer does not support this device or sandbox")
@@ -94,7 +100,7 @@ PARTS = (
     Part("gates", 135, ("markertrace.selftests",), _judge_gates),
     Part("faulty-release", 90, ("markertrace.selftests",), _judge_faulty_release, release=FAULTY),
     Part("soak", 40, ("benchmarks.gpu", "soak", "--seconds", "10")),
-    Part("soak-mapped", 35, ("benchmarks.gpu", "soak", "--seconds", "10", "--ring", "mapped")),
+    Part("soak-mapped", 35, ("benchmarks.gpu", "soak", "--seconds", "10", "--ring", "mapped"), _judge_mapped_soak),
     Part("steps", 75, ("benchmarks.gpu", "steps", "--seconds", "18")),
     Part(
         "sanitizer",

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import gpu
 from benchmarks.targets import Figure
+from gpu_kit.parts import PARTS, Finished
 from markertrace.format.header import Markers
 from tests.selftests.builds import BUILD
 
@@ -32,6 +33,28 @@ def test_the_soak_passes_until_a_slab_is_lost(device, small, monkeypatch, tmp_pa
     monkeypatch.setattr(Ring, "pop", lambda ring: stock(ring)[1:])
     (faulty,) = soak.measure(device, tmp_path_factory.mktemp("faulty"), 0)
     assert (sound.missed, faulty.missed) == (False, True)
+
+
+@pytest.mark.parametrize(("ring", "copies"), [("copied", 10), ("mapped", 0)])
+def test_the_soak_launches_directly_into_the_ring_that_it_names(device, small, monkeypatch, tmp_path, ring, copies):
+    from benchmarks import soak
+    from markertrace.runtime_patches.tracer.launchers import PlainLauncher
+    from markertrace.runtime_patches.tracer.ring import Ring
+
+    stock, pushes = Ring.push, []
+    monkeypatch.setattr(Ring, "push", lambda *args: pushes.append(args) or stock(*args))
+    monkeypatch.delattr(PlainLauncher, "launch")
+    (figure,) = soak.measure(device, tmp_path, 0, ring)
+    assert (figure.missed, len(pushes)) == (False, copies)
+
+
+def test_the_mapped_soak_is_skipped_under_confidential_computing(device, monkeypatch, capsys):
+    confidential = {"type": "cuda", "index": 0, "name": "H100", "confidential_compute": True}
+    monkeypatch.setattr(gpu.loading, "open_device", lambda *args: (device, BUILD))
+    monkeypatch.setattr("markertrace.selftests.devices.describe", lambda device: confidential)
+    (part,) = (part for part in PARTS if part.name == "soak-mapped")
+    exit_code = gpu.main(part.arguments[1:])
+    assert (exit_code, part.judge(Finished(exit_code, capsys.readouterr().err, None)).status) == (2, "skipped")
 
 
 def test_only_the_traced_step_has_a_target(device, small, monkeypatch, tmp_path):

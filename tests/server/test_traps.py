@@ -139,6 +139,18 @@ def test_replayed_tokens_are_unknown_by_name(client):
     assert codes(client.entry(reply)["reasons"]) == ["replayed_tokens"]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_twins_on_the_generate_route_are_told_apart_by_request_id(client, stream):
+    def generate(budget):
+        settings = {"thinking_token_budget": budget, "temperature": 0, "max_tokens": 30}
+        body = {"token_ids": [71, 76, 198], "sampling_params": settings, "stream": stream, "return_token_ids": True}
+        return Reply(body, client.http.post("/inference/v1/generate", json=body).raise_for_status().text)
+
+    forced, sampled = generate(26), generate(40)
+    assert forced.tokens() == sampled.tokens()
+    assert [entry["forced_indices"] for entry in client.receipt(forced, sampled)["requests"]] == [[27], []]
+
+
 def test_beam_search_is_unknown_by_name(client):
     entries = client.receipt(client.ask(use_beam_search=True, n=2, max_tokens=2))["requests"]
     assert {code for entry in entries for code in codes(entry["reasons"])} == {"beam_search"}

@@ -117,6 +117,7 @@ def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure], pace
     first_faults, end_faults = inconsistent.searchsorted(runs.bounds).T
     consistent = (first_faults == end_faults).tolist()
     columns = runs.tenures, first_slabs, end_slabs, first_tokens, end_tokens, first_stores, end_stores, consistent
+    pacer.pause_if_due()
     return Collated(
         per_request=map(RequestPart._make, zip(*columns, strict=True)),
         tokens=_field(slabs, layout.TOKEN).take(kept_places).tobytes(),

@@ -35,7 +35,7 @@ class _ChosenRules(NamedTuple):
 @functools.cache
 def analyzer_sha256() -> str:
     """Identifies this build of the analyzer. It changes with any edit, and says nothing about the rules."""
-    return source.sha256_of(source.analyzer_files())
+    return source.hash_of_files(source.analyzer_files())
 
 
 def analyze(

@@ -43,7 +43,7 @@ def analyzer_files() -> dict[str, Path]:
     return {name: path for name, path in image_files().items() if not name.startswith(_NOT_IN_THE_ANALYZER)}
 
 
-def sha256_of(files: Mapping[str, Path]) -> str:
+def hash_of_files(files: Mapping[str, Path]) -> str:
     digest = hashlib.sha256()
     for name, path in files.items():
         digest.update(f"\0{name}\0".encode())

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from markertrace import source
 from tests.conftest import ROOT
 
 UV = Path(sys.executable).with_name("uv")
@@ -25,12 +26,12 @@ def project_files():
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built from a copy, so that nothing left by an earlier build can fill a gap."""
-    source = tmp_path_factory.mktemp("source")
+    copy = tmp_path_factory.mktemp("source")
     for name in project_files():
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, source / name, follow_symlinks=False)
-    subprocess.run([UV, "build", "--quiet", "--wheel", "--python", sys.executable, source], check=True)
-    return next((source / "dist").glob("*.whl"))
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
+    subprocess.run([UV, "build", "--quiet", "--wheel", "--python", sys.executable, copy], check=True)
+    return next((copy / "dist").glob("*.whl"))
 
 
 def installed(folder, requirement):
@@ -38,8 +39,9 @@ def installed(folder, requirement):
     subprocess.run(
         [UV, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder / "venv", requirement], check=True
     )
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     return lambda *words: subprocess.run(
-        [folder / "venv/bin/markertrace", *words], cwd=folder, capture_output=True, text=True
+        [folder / "venv/bin/markertrace", *words], cwd=folder, env=environment, capture_output=True, text=True
     )
 
 
@@ -47,6 +49,14 @@ def test_the_wheel_holds_every_source_file_and_no_generic_name(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     own = [name for name in project_files() if name.split("/")[0] in PACKAGES and not (ROOT / name).is_symlink()]
     assert held == {name if name.startswith("markertrace/") else f"markertrace/{name}" for name in own}
+
+
+def test_the_listing_of_our_source_misses_no_kind_of_file(wheel):
+    held = {
+        name.removeprefix("markertrace/") for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name
+    }
+    plans = {name for name in held if name.startswith("plans/") and name.endswith(".toml")}
+    assert set(source.all_files()) == held - plans - {"py.typed"}
 
 
 def test_a_plain_install_analyzes_and_says_what_the_demo_lacks(wheel, tmp_path):

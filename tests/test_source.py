@@ -26,7 +26,7 @@ hashes = {
     "analyzer": analyzer_sha256(),
     "header": describe_build(Path(sys.argv[1]), "0").sources["markertrace"],
     "payload": Payload().digest,
-    "all": source.sha256_of(source.all_files()),
+    "all": source.hash_of_files(source.all_files()),
 }
 print(json.dumps([hashes, list(Payload().files)]))
 """
@@ -69,8 +69,8 @@ def edit(tmp_path, unedited):
 
 
 def test_a_checkout_and_its_installed_copy_have_the_same_hashes(unedited):
-    assert unedited["all"] == source.sha256_of(source.all_files())
-    assert unedited["analyzer"] == source.sha256_of(source.analyzer_files())
+    assert unedited["all"] == source.hash_of_files(source.all_files())
+    assert unedited["analyzer"] == source.hash_of_files(source.analyzer_files())
 
 
 @pytest.mark.parametrize(
@@ -111,4 +111,4 @@ def test_an_edit_changes_the_hashes_of_what_it_can_affect(edit, name, hashes):
 
 def test_a_hash_covers_names_as_well_as_contents(tmp_path):
     (tmp_path / "file").write_text("text")
-    assert source.sha256_of({"one.py": tmp_path / "file"}) != source.sha256_of({"other.py": tmp_path / "file"})
+    assert source.hash_of_files({"one.py": tmp_path / "file"}) != source.hash_of_files({"other.py": tmp_path / "file"})

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from markertrace.plans.api.keys import Redactor
 from markertrace.plans.promotion.evidence import Evidence
 from markertrace.plans.promotion.router import RouterSnapshot
 from markertrace.plans.promotion.switch import Switch
@@ -24,6 +25,7 @@ class CandidateIdentity:
     switch: Switch
     #: None if the bundle does not verify, which does not bar a rollback.
     evidence: Evidence | None
+    redactor: Redactor
 
     @property
     def qualified_model(self) -> str | None:
@@ -64,7 +66,7 @@ class CandidateIdentity:
             if now.identity.problem or now.identity_prints_candidate(self.switch):
                 return _failed("The identity command does not show that the candidate is gone.")
             return _passed()
-        if now.identity.problem or now.identity.command_output != before.identity.command_output:
+        if now.identity.problem or not self._print_the_same(before.identity, now.identity):
             return _failed("The identity command does not print what it did before the switch.")
         if before.models and now.models != before.models:
             return _failed(f"The router lists {now.models}, and before the switch {before.models}.")
@@ -92,6 +94,10 @@ class CandidateIdentity:
         if before:
             known.update(DIGEST.findall(before.identity.command_output))
         return min(serving) if serving and serving.isdisjoint(known) else None
+
+    def _print_the_same(self, earlier: CommandResult, now: CommandResult) -> bool:
+        """The earlier output may come from a record, which has a placeholder for the key."""
+        return earlier.redacted(self.redactor).command_output == now.redacted(self.redactor).command_output
 
     def _why_not_the_candidate(self, now: RouterSnapshot) -> str | None:
         if now.identity.problem:

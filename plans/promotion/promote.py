@@ -119,9 +119,11 @@ class Promotion:
         self._file = file
         self._switch = file.switch
         self._plan = evidence.plan if evidence else None
-        self._candidate = CandidateIdentity(file.switch, evidence)
         self._redactor = Redactor(key)
-        self._router = Router(file, Client(file.switch.router, key), self._redactor)
+        #: What commands printed in the promotion that is being undone, as it was stored.
+        self._stored_output = ""
+        self._candidate = CandidateIdentity(file.switch, evidence, self._redactor)
+        self._router = Router(file, Client(file.switch.router, key))
         self._progress = Progress()
         self.record = PromotionRecord(
             state="switching",
@@ -155,8 +157,7 @@ class Promotion:
         if last is None:
             self.record.notes.append("The bundle does not verify, so what served before is unknown.")
         else:
-            # An earlier version stored short keys, and its identity must compare equal to one without the key.
-            last = last.redacted(self._redactor)
+            self._stored_output = "\n".join(result.command_output for result in last.command_results())
             self.record.before = last.before
             self.record.switched = last.switched
         async with self._router.client:
@@ -251,12 +252,15 @@ class Promotion:
         return _check("readiness", await self._router.wait_until_ready())
 
     async def _snapshot(self) -> RouterSnapshot:
-        return await self._router.snapshot(self._plan, self._candidate.model)
+        snapshot = await self._router.snapshot(self._plan, self._candidate.model)
+        self._redactor.learn(self._stored_output, snapshot.identity.command_output)
+        return snapshot
 
     async def _run(self, what: str, argv: list[str]) -> bool:
         """Returns whether the command succeeded."""
         self._progress.say(f"Running {what}")
         result = await run_action(what, argv, self._switch.command_s, self._file.folder)
+        self._redactor.learn(self._stored_output, result.command_output)
         self.record.commands.append(result)
         return result.problem is None
 

@@ -46,11 +46,16 @@ class PromotionRecord(msgspec.Struct, tag_field="schema", tag="markertrace-promo
     def redacted(self, redactor: Redactor) -> PromotionRecord:
         """A copy without the key."""
         copy = msgspec.json.decode(redactor.in_evidence(encode(self)), type=PromotionRecord)
+        copy.image, copy.revision = self.image, self.revision  # a rollback compares these, and they are no secret
         copy.commands = [result.redacted(redactor) for result in copy.commands]
         for snapshot in (copy.before, copy.switched, copy.restored):
             if snapshot:
                 snapshot.identity = snapshot.identity.redacted(redactor)
         return copy
+
+    def command_results(self) -> list[CommandResult]:
+        snapshots = (self.before, self.switched, self.restored)
+        return [*self.commands, *(snapshot.identity for snapshot in snapshots if snapshot)]
 
     def lines(self) -> Iterator[str]:
         yield f"{_HEADINGS[self.state]} {self.image} at revision {self.revision}"

@@ -11,7 +11,7 @@ import msgspec
 
 from markertrace.plans.api import endpoint
 from markertrace.plans.api.client import Client, JsonObject, Reply, is_key_refusal
-from markertrace.plans.api.keys import KEY_ADVICE, Redactor
+from markertrace.plans.api.keys import KEY_ADVICE
 from markertrace.plans.promotion.switch import Switch, SwitchFile
 from markertrace.plans.qualification import preflight, prompts
 from markertrace.plans.qualification.cases import GateCase
@@ -51,7 +51,6 @@ class Router:
 
     file: SwitchFile
     client: Client
-    redactor: Redactor
     _last_reply: bytes = field(default=b"", init=False)
 
     async def get(self, path: str) -> Reply:
@@ -88,8 +87,7 @@ class Router:
 
     async def identity(self) -> CommandResult:
         switch = self.file.switch
-        result = await run_query("identity", switch.identity, min(IDENTITY_S, switch.command_s), self.file.folder)
-        return result.redacted(self.redactor)
+        return await run_query("identity", switch.identity, min(IDENTITY_S, switch.command_s), self.file.folder)
 
     async def snapshot(self, plan: Plan | None, model: str | None) -> RouterSnapshot:
         snapshot = RouterSnapshot(await self.identity(), await endpoint.served_models(self.client) or {})

@@ -57,7 +57,7 @@ class Journal:
         #: Files that are not on disk, by name.
         self.deferred_files: dict[str, bytes] = {}
         self._deferred_lines: list[bytes] = []
-        self._redactor = Redactor(key)
+        self.redactor = Redactor(key)
         self._watcher = watcher
         self._in_memory = False
         self._size = 0
@@ -127,7 +127,7 @@ class Journal:
 
     def write_file(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all, and replaces nothing."""
-        content = self._redactor.in_evidence(content)
+        content = self.redactor.in_evidence(content)
         if self._in_memory:
             self.deferred_files[name] = content
             return
@@ -179,8 +179,8 @@ class Journal:
 
     def _encode(self, event: Event) -> bytes:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-        stamped = msgspec.structs.replace(event.redacted(self._redactor), at=now)
-        return self._redactor.in_evidence(msgspec.json.encode(stamped)) + b"\n"
+        stamped = msgspec.structs.replace(event.redacted(self.redactor), at=now)
+        return self.redactor.in_evidence(msgspec.json.encode(stamped)) + b"\n"
 
     def _remember(self, line: bytes) -> None:
         """The event is read back from its line, so that this run sees just what a later `restore` would."""

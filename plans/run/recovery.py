@@ -118,10 +118,16 @@ class _Recovery:
         return site if site.origin == origin_of(folder) else None
 
     def _swap_file(self, site: Site | None) -> SwapFile:
+        swap = read_swap(self._path_of_swap_file(site))
+        stored = manifest.read_index(self.journal.folder, layout.SWAP)
+        self.journal.redactor.learn(stored.decode(errors="replace"), swap.content.decode(errors="replace"))
+        return swap
+
+    def _path_of_swap_file(self, site: Site | None) -> Path:
         if self.swap_path:
-            return read_swap(self.swap_path)
+            return self.swap_path
         if site and site.swap and Path(site.swap).is_file():
-            return read_swap(Path(site.swap))
+            return Path(site.swap)
         folder = self.journal.folder
         raise Refused(f"{folder} or its swap file has moved, and no command is run from a copy. Give --swap FILE.")
 
@@ -144,6 +150,6 @@ class _Recovery:
 
     def _keep_if_changed(self, swap: SwapFile, name: str) -> None:
         """The bundle must show the commands that were run, if they are no longer those that the run began with."""
-        content = swap.for_bundle(self.key)
+        content = self.journal.redactor.in_command(swap.content)
         if content != manifest.read_index(self.journal.folder, layout.SWAP):
             self.journal.write_or_defer(name, content)

@@ -12,6 +12,7 @@ from markertrace.bundles.manifest import encode
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new
 from markertrace.plans.api.client import Client
+from markertrace.plans.api.keys import Redactor
 from markertrace.plans.capture.follower import LogFollower
 from markertrace.plans.recording.events import Phase, RunNote, RunStarted, RunStopped
 from markertrace.plans.recording.halt import Halt
@@ -66,7 +67,7 @@ def _begin_bundle(job: Job, progress: Progress) -> Journal:
         **job.enclosures,
     }
     if job.swap:
-        files[layout.SWAP] = job.swap.for_bundle(job.key)
+        files[layout.SWAP] = Redactor(job.key).in_command(job.swap.content)
     try:
         journal = Journal(job.out, job.key, progress.show_event)
         journal.reserve_space()

@@ -63,7 +63,7 @@ def smoke_problem(answer: str) -> str | None:
         judges.strict_json(answer, SMOKE_OBJECT)
     except AttemptFailed as failure:
         if failure.code == "invalid_json":
-            return f"the reply is not strict JSON: {failure.__cause__}"
+            return f"the reply is not strict JSON: {failure.__cause__ or failure}"
         return "the reply is JSON, but not what was asked for"
     return None
 

@@ -12,7 +12,7 @@ from markertrace.bundles.layout import SERVER_LOG
 from markertrace.plans.api import endpoint
 from markertrace.plans.api.client import Client, base_url, is_key_refusal
 from markertrace.plans.api.endpoint import QUERY_S
-from markertrace.plans.api.keys import KEY_ADVICE, Redactor
+from markertrace.plans.api.keys import KEY_ADVICE
 from markertrace.plans.capture import logfiles
 from markertrace.plans.capture.follower import LogFollower
 from markertrace.plans.capture.logfiles import FileTail
@@ -134,7 +134,7 @@ class SwapLifecycle:
         with contextlib.suppress(Halt):
             growth = await logfiles.growth_since(earlier_tails, follower.site, QUERY_S)
             if growth.printed:
-                self.journal.write_or_defer(SERVER_LOG, Redactor(self.key).in_command(growth.printed))
+                self.journal.write_or_defer(SERVER_LOG, self.journal.redactor.in_command(growth.printed))
                 where = f"The end of its log is in {SERVER_LOG}."
             start = await follower.newest_start(QUERY_S)
             if start and start.reasons:

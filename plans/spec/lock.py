@@ -45,7 +45,7 @@ def current_lock(file: PlanFile) -> Lock:
     identity = SourceIdentity(
         version=markertrace.__version__,
         revision=source.checked_out_revision(),
-        files_sha256=source.sha256_of(source.all_files()),
+        files_sha256=source.hash_of_files(source.all_files()),
         dirty=bool(source.uncommitted_files()),
     )
     return Lock(

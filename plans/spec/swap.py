@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from markertrace.errors import MarkertraceError
 from markertrace.plans.api.client import base_url
-from markertrace.plans.api.keys import Redactor
 from markertrace.plans.spec import tomlfiles
 from markertrace.plans.spec.argv import Argv, Commands, require_programs, require_unmixed
 
@@ -74,9 +73,6 @@ class SwapFile:
     def folder(self) -> Path:
         """Its commands run here, and its paths start here."""
         return self.path.parent
-
-    def for_bundle(self, key: str | None) -> bytes:
-        return Redactor(key).in_command(self.content)
 
 
 def read_swap(path: Path) -> SwapFile:

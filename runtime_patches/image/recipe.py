@@ -25,6 +25,8 @@ from markertrace.runtime_patches.patches.manifests import SourcePatch
 from markertrace.runtime_patches.patches.payload import Payload
 from markertrace.source import checked_out_revision, uncommitted_files
 
+_SHIPPED_FOLDERS = ("markertrace/", "analyzers/", "runtime_patches/", "selftests/")
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -65,7 +67,9 @@ def receipt_of(source: ImageSource, prepared: Sequence[PreparedLayer], image: Pi
 def source_revision() -> str:
     """The commit that this markertrace came from; failing that, its version and the payload's digest."""
     if commit := checked_out_revision():
-        return commit + ("-dirty" if uncommitted_files() else "")
+        # An edit to the docs must not change an image's digest.
+        is_dirty = any(name.startswith(_SHIPPED_FOLDERS) for name in uncommitted_files())
+        return f"{commit}-dirty" if is_dirty else commit
     with contextlib.suppress(importlib.metadata.PackageNotFoundError, KeyError, ValueError):
         origin = json.loads(importlib.metadata.distribution("markertrace").read_text("direct_url.json") or "{}")
         if re.fullmatch(r"[0-9a-f]{40,64}", commit := str(origin["vcs_info"]["commit_id"])):

@@ -18,7 +18,7 @@ def describe_build(site_packages: Path, vllm_version: str) -> Build:
     """Raises Refused for a vLLM that cannot be traced exactly."""
     identified = identify(site_packages)
     sources = {name: _imported_hash(site_packages, name) for name in identified.files}
-    sources["markertrace"] = source.sha256_of(source.image_files())
+    sources["markertrace"] = source.hash_of_files(source.image_files())
     return Build(
         markertrace=markertrace.__version__,
         vllm=vllm_version,

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -126,3 +127,20 @@ def test_the_example_ends_the_workers_of_a_server_that_died(tmp_path):
     worker = int((tmp_path / "worker").read_text())
     assert start_ticks(worker)
     assert background("stop", "server").returncode == 0 and not start_ticks(worker)
+
+
+@pytest.mark.parametrize("mended", [False, True])
+def test_a_restoration_from_a_shell_without_the_key_does_not_seal_it(rig, monkeypatch, mended):
+    monkeypatch.setenv("MARKERTRACE_API_KEY", "sk-abc12345")
+    monkeypatch.setattr("markertrace.plans.servers.swapping.AFTER_FAILED_START_S", 0.1)
+    start = '["sh", "-c", "test -e ok && touch incumbent.up", "serve", "--api-key", "sk-abc12345"]'
+    rig.edit("swap.toml", '["touch", "incumbent.up"]', start)
+    assert rig.swap()[0] == 1
+    monkeypatch.delenv("MARKERTRACE_API_KEY")
+    if mended:
+        rig.edit("swap.toml", "test -e ok && ", "")
+    else:
+        Path("ok").touch()
+    assert markertrace("restore", rig.out)[0] == 0
+    assert (rig.out / "swap.2.toml").exists() == mended
+    assert b"sk-abc12345" not in everything_in(rig.out)

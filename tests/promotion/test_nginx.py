@@ -53,6 +53,23 @@ def test_a_key_of_any_length_that_commands_print_is_not_sealed(key, site):
     assert key.encode() not in everything_in("bundle")
 
 
+@pytest.mark.parametrize("printed", ["sk-abc12345", "serve --api-key=sk-abc12345 --port 1"])
+def test_a_rollback_from_a_shell_without_the_key_does_not_seal_it(printed, site, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "sk-abc12345")  # the server's own, beside the router's
+    show_key = ["echo", printed]
+    site.switch(rollback=[TO_OLD, RELOAD, show_key], identity=["sh", "-c", f"cat live.conf; echo {printed}"])
+    assert markertrace("promote", "--confirm", "bundle")[0] == 0
+    monkeypatch.delenv("VLLM_API_KEY")
+    assert (markertrace("rollback", "bundle")[0], site.serving) == (0, "old")
+    assert b"sk-abc12345" not in everything_in("bundle")
+
+
+def test_a_key_that_occurs_in_the_revision_does_not_fail_a_promotion(site, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", REVISION)
+    assert (site.promote()[0], site.serving, site.records[-1]["revision"]) == (0, "new", REVISION)
+    assert (markertrace("rollback", "bundle")[0], site.serving) == (0, "old")
+
+
 def test_the_gates_run_through_the_router_with_its_key(site, monkeypatch):
     plan = plan_like("preflight", site.folder, SMALL)
     result = run(plan, site.url, site.folder)

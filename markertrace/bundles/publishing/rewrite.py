@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 from markertrace.bundles.publishing.redact import AnonLabels
 from markertrace.format import records
+from markertrace.format.anvil import ANVIL_SENTINEL
 from markertrace.format.names import all_worker_names, request_name
 from markertrace.format.pieces import body_of, group_records, is_finished
 from markertrace.format.records import CONTINUED, NO_REQUEST, Record
 
 #: A line that carries JSON: an event of a stream, a marker-trace/v1 record, or a line of the journal.
-_JSON_LINE = re.compile(r"(?m)(?:^|(?<=^data: )|(?<=^data:)|(?<=^ANVIL_MARKER_TRACE ))(\{.*\})(?=\r?$)")
+_JSON_LINE = re.compile(rf"(?m)(?:^|(?<=^data: )|(?<=^data:)|(?<=^{ANVIL_SENTINEL.decode()}))(\{{.*\}})(?=\r?$)")
 _MAX_CHOICES = 128
 #: A shorter response id may also be a word or a number of the evidence.
 _MIN_ID_REPLACED_EVERYWHERE = 8

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import random
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,9 +22,13 @@ from benchmarks.targets import Figure
 from markertrace.analyzers.analysis import analyze
 from markertrace.format.header import COPIED
 from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH
+from markertrace.runtime_patches.tracer.tracer import Tracer
 from markertrace.selftests.rig import Rig
 
-_WRITER_WAIT_S = 20
+MAX_ARRIVAL_S = 10
+_PAUSE_S = 0.0005
+#: About a tenth of a second. With no model to run, the device would otherwise keep up with the host.
+_HEAD_START_CYCLES = 200_000_000
 
 
 class WaveSize(NamedTuple):
@@ -41,24 +46,61 @@ class SoakRequest(NamedTuple):
     forced_at: int
 
 
+class _EagerReader:
+    """Runs the writer's rounds back to back, where a server runs one or two a second, so that reads meet writes."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._ring, self._writer = tracer.ring, tracer.writer
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._read)
+        self.reads = 0
+        self.early_reads = 0  # those that stopped at a slab which was queued and had not arrived
+
+    def __enter__(self) -> _EagerReader:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopping.set()
+        self._thread.join()
+        self._writer.drain(everything=True)
+
+    def catches_up(self) -> bool:
+        deadline = time.monotonic() + MAX_ARRIVAL_S
+        while self._ring.tail < self._ring.head and time.monotonic() < deadline:
+            time.sleep(_PAUSE_S)
+        return self._ring.tail == self._ring.head
+
+    def _read(self) -> None:
+        while not self._stopping.wait(_PAUSE_S):
+            queued = self._ring.head
+            self._writer.drain()
+            self.reads += 1
+            self.early_reads += self._ring.tail < queued
+
+
 def measure(device: Any, folder: Path, seconds: float, ring: str = COPIED) -> Iterator[Figure]:
     size, seconds = (ON_A_CPU, 0) if device.type == "cpu" else (ON_A_GPU, seconds)
     path = dataclasses.replace(DEFAULT_PATH, ring=ring)
     rig, _ = steps.prepared("traced", device, size.requests, folder / "trace", path=path)
     for name in list(rig.histories):
         rig.remove(name)
-    forced_at = {}
-    rig.tracer.writer.start()
-    with (folder / "responses").open("w") as responses:
+    forced_at, detail = {}, f"{ring} ring"
+    with _EagerReader(rig.tracer) as reader, (folder / "responses").open("w") as responses:
         for requests in _waves(size, seconds):
             for response in _run_wave(rig, requests, size.steps):
                 print(json.dumps(response), file=responses)
             forced_at |= {request.name: request.forced_at for request in requests}
-    rig.tracer.writer.stop(_WRITER_WAIT_S)
+            if not reader.catches_up():
+                detail += f"; slab {rig.tracer.ring.tail} never arrived"
+                break
 
     receipt = analyze(logs=folder / "trace", responses=folder / "responses", rules="exact")
     right = sum(_is_right(entry, forced_at[entry["id"]]) for entry in receipt.entries())
-    yield Figure(f"soak: requests lost or mixed, of {len(forced_at)}", len(forced_at) - right, 0, "", f"{ring} ring")
+    yield Figure(f"soak: requests lost or mixed, of {len(forced_at)}", len(forced_at) - right, 0, "", detail)
+    if device.type == "cuda":  # a CPU finishes each step before it returns
+        met = f"{reader.early_reads} of {reader.reads} reads did"
+        yield Figure("soak: no read met a slab in flight", int(reader.early_reads == 0), 0, "", met)
 
 
 def _waves(size: WaveSize, seconds: float) -> Iterator[list[SoakRequest]]:
@@ -86,6 +128,8 @@ def _run_wave(rig: Rig, requests: list[SoakRequest], step_count: int) -> Iterato
         logits[number, :, token] = 30.0
     logits = logits.flatten(end_dim=1)
     batch = rig.batch({request.name: [request.token] * (ROWS - 1) for request in requests})
+    if rig.device.type == "cuda":
+        torch.cuda._sleep(_HEAD_START_CYCLES)
     for _ in range(step_count):
         rig.sample_and_commit(batch, logits)
 
@@ -96,9 +140,6 @@ def _run_wave(rig: Rig, requests: list[SoakRequest], step_count: int) -> Iterato
         choice = {"index": 0, "token_ids": tokens, "finish_reason": "abort"}
         yield {"id": name, "prompt_token_ids": [OPEN, token], "choices": [choice]}
         rig.remove(name)
-    ring = rig.tracer.ring
-    while ring.head - ring.tail > ring.capacity // 2:
-        time.sleep(0.01)  # with no model to run, steps come faster than any server's
 
 
 def _is_right(entry: dict[str, Any], forced_at: int) -> bool:

@@ -5,6 +5,7 @@ narrow, as no kernel reads them. The driver's own time for a launch or a copy, a
 """
 
 import itertools
+import random
 import resource
 import statistics
 import sys
@@ -43,12 +44,21 @@ def writer_seconds(folder, requests, steps, prompt=PROMPT):
     return spent / steps
 
 
+def shuffled_turns(rounds):
+    """A step runs slower after one that has emptied the processor's caches, so no way may always follow another."""
+    chance = random.Random(0)
+    for _ in range(rounds):
+        yield from chance.sample(WAYS, len(WAYS))
+
+
 def host(folder):
+    torch.set_num_threads(1)  # as in vLLM's workers; waiting for other threads would count as this one's time
     for requests, step_s in STEP_S.items():
         rigs = {way: prepared(way, torch.device("cpu"), requests, folder) for way in WAYS}
         rigs["traced"][0].tracer.ring.push = lambda slabs: True  # the copy is timed with the writer, on real slabs
         times, logits, launches = {way: [] for way in WAYS}, logits_for("cpu", requests, 40), {}
-        for _, (way, (rig, batch)) in itertools.product(range(300), rigs.items()):
+        for way in shuffled_turns(1000):
+            rig, batch = rigs[way]
             absent_gpu.launches, before = 0, time.thread_time()
             rig.sample_and_commit(batch, logits)
             times[way].append(time.thread_time() - before)
@@ -57,6 +67,7 @@ def host(folder):
         added = {
             way: statistics.median(t - u for t, u in zip(times[way], times["untraced"], strict=True)) for way in WAYS
         }
+        assert added["traced"] > 0, "The machine is too busy for the hooks' time to be measured."
         writer = min(writer_seconds(folder, requests, 3000) for _ in range(3))
         total = added["traced"] + writer
         detail = f"{added['traced'] * 1e6:.0f} us in hooks + {writer * 1e6:.0f} us copying and writing"

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from benchmarks.targets import Figure
 from markertrace.format.header import FAILED, PASSED
 from markertrace.runtime_patches.builds.releases import SUPPORTED
 
-SKIPPED = "skipped"
+SKIPPED, TOO_SLOW = "skipped", "too_slow"
 NEWEST = SUPPORTED[-1]
 #: Its top-p masks a forced token, so the sampling gate must fail on it.
 FAULTY = "0.32.0"
@@ -39,8 +40,25 @@ def _judge_gates(finished: Finished) -> Judgement:
     gates = _gates_receipt(finished)
     if gates is None:
         return _no_receipt(finished)
-    detail = gates["failure"] or f"{gates['summary']}; {gates['launches']['path']} launches"
-    return Judgement(PASSED if finished.exit_code == 0 else FAILED, detail)
+    return Judgement(PASSED if finished.exit_code == 0 else FAILED, gates["failure"] or _describe_passed(gates))
+
+
+def _describe_passed(gates: dict[str, Any]) -> str:
+    launches = gates["launches"]
+    parts = [gates["summary"], f"{launches['path']} launches"]
+    if launches["reason"]:
+        parts[-1] += f", as {launches['reason']}"
+    if not gates["cupy"]["present"]:
+        parts.append("no CuPy witness")
+    return "; ".join(parts)
+
+
+def _judge_steps(finished: Finished) -> Judgement:
+    """A ratio that misses its target says nothing against exactness, and must not look as if it did."""
+    judgement = judge_by_exit_code(finished)
+    figures = [Figure(**figure) for figure in finished.receipt["figures"]] if finished.receipt else []
+    missed_units = {figure.unit for figure in figures if figure.missed}
+    return Judgement(TOO_SLOW, judgement.detail) if missed_units == {"x"} else judgement
 
 
 def _judge_faulty_release(finished: Finished) -> Judgement:
@@ -101,7 +119,7 @@ PARTS = (
     Part("faulty-release", 90, ("markertrace.selftests",), _judge_faulty_release, release=FAULTY),
     Part("soak", 40, ("benchmarks.gpu", "soak", "--seconds", "10")),
     Part("soak-mapped", 35, ("benchmarks.gpu", "soak", "--seconds", "10", "--ring", "mapped"), _judge_mapped_soak),
-    Part("steps", 75, ("benchmarks.gpu", "steps", "--seconds", "18")),
+    Part("steps", 75, ("benchmarks.gpu", "steps", "--seconds", "18"), _judge_steps),
     Part(
         "sanitizer",
         50,

@@ -19,7 +19,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gpu_kit.parts import MACHINE, PARTS, SKIPPED, Finished, Judgement, Part
+from gpu_kit.parts import MACHINE, PARTS, SKIPPED, TOO_SLOW, Finished, Judgement, Part
 from markertrace.errors import MarkertraceError
 from markertrace.files import indented_json, write_new
 from markertrace.format.header import CPU, CUDA, FAILED, PASSED
@@ -113,7 +113,9 @@ class KitRun:
             return NOT_RUN
         if statuses & {FAILED, TIMED_OUT}:
             return FAILED
-        return INCOMPLETE if NOT_RUN in statuses else PASSED
+        if NOT_RUN in statuses:
+            return INCOMPLETE
+        return TOO_SLOW if TOO_SLOW in statuses else PASSED
 
     def _headline(self) -> str:
         if self._machine is None:
@@ -121,6 +123,8 @@ class KitRun:
         passed = sum(self._results[part.name].status == PASSED for part in self._parts)
         status = self._status().replace("_", " ").upper()
         headline = f"{status}: {passed} of the kit's {len(PARTS)} parts passed on {self._machine['place']}."
+        if self._status() == TOO_SLOW:
+            headline += " A speed target was missed, and nothing else failed."
         if self._kind == CPU:
             return f"{headline} This was a rehearsal, and says nothing about a GPU."
         return printable(headline)
@@ -178,7 +182,7 @@ def _execute(command: list[str], environment: dict[str, str], log: Path, limit_s
 
 def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     names = [part.name for part in PARTS]
-    exits = "Exit 0: every part passed or was skipped. Exit 1: one failed or ran out of time. Exit 2: cannot run."
+    exits = "Exit 0: every part passed or was skipped. Exit 1: one failed, was slow or timed out. Exit 2: cannot run."
     parser = argparse.ArgumentParser(description=__doc__, epilog=exits, allow_abbrev=False)
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(names)}; all of them by default")

@@ -14,7 +14,7 @@ from markertrace.runtime_patches.runners import refusals, v2_hooks
 from markertrace.runtime_patches.runners.refusals import say
 from markertrace.runtime_patches.tracer.header import header_of, markers_of, shape_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
-from markertrace.runtime_patches.tracer.settings import Settings, StepPath, why_not_mapped
+from markertrace.runtime_patches.tracer.settings import StepPath, TracerSettings, why_not_mapped
 from markertrace.selftests import devices, gates
 from markertrace.selftests.results import SelftestReceipt
 
@@ -28,17 +28,17 @@ def start(worker: Any) -> None:
 
 
 def _start(worker: Any) -> None:
-    settings = Settings.read(os.environ)
+    settings = TracerSettings.read(os.environ)
     refusals.check_runner(worker.model_runner)
     refusals.check_config(worker.vllm_config)
     build = describe_installed_build()
     _wait_for_ranks(RANK_SKEW_S, "Set MARKERTRACE=1 on every node.")
     if worker.model_runner.is_last_pp_rank:  # no other stage samples
         _start_sampling_rank(worker, settings, build)
-    _wait_for_ranks(RANK_SKEW_S + gates.LONGEST_RUN_S, "Its own message says why.")
+    _wait_for_ranks(RANK_SKEW_S + gates.MAX_RUN_S, "Its own message says why.")
 
 
-def _start_sampling_rank(worker: Any, settings: Settings, build: Build) -> None:
+def _start_sampling_rank(worker: Any, settings: TracerSettings, build: Build) -> None:
     from vllm.distributed import get_tp_group
 
     group, runner = get_tp_group(), worker.model_runner

@@ -1,7 +1,7 @@
 """Serve the demo's model untraced and then traced, and check that tracing is exact and changes no token.
 
-Both servers run with vLLM's own checks for a late compile and for a hidden wait on the device, either of which ends
-the engine. So a failure of the traced server alone is the tracer's.
+Both servers run with vLLM's own check for a hidden wait on the device, which ends the engine. So does a late compile in
+the traced one. The untraced one only warns of that: vLLM does not warm its budget's kernels, as the marker gate does.
 """
 
 from __future__ import annotations
@@ -28,7 +28,6 @@ Body = dict[str, Any]
 
 DRAFTS = 3
 TRACE_WAIT_S = 30
-STRICT_FLAGS = ("--jit-monitor-mode", "error")
 STRICT_ENVIRONMENT = {"VLLM_GPU_SYNC_CHECK": "error"}
 #: The GPU's attention kernels take no float32, and the runner's GPU need not be empty.
 GPU_FLAGS = ("--dtype", "bfloat16", "--gpu-memory-utilization", "0.2")
@@ -47,7 +46,8 @@ UNSEEDED = [{"thinking_token_budget": budget, "temperature": 0.6, "top_p": 0.95}
 def _serve_and_ask(device: str, folder: Path, traced: bool) -> list[Body]:
     """The responses to GREEDY, SEEDED and UNSEEDED, in that order."""
     name = "traced" if traced else "untraced"
-    kind, flags = (CpuServer, STRICT_FLAGS) if device == CPU else (LocalServer, STRICT_FLAGS + GPU_FLAGS)
+    on_late_compile = ("--jit-monitor-mode", "error" if traced else "warn")
+    kind, flags = (CpuServer, on_late_compile) if device == CPU else (LocalServer, on_late_compile + GPU_FLAGS)
     server = kind(folder / "model", folder / f"{name}.log", drafts=DRAFTS, traced=traced, flags=flags)
     server.env = STRICT_ENVIRONMENT
     print(f"Starting the {name} server.", flush=True)

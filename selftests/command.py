@@ -150,6 +150,8 @@ def _summary_of(receipt: SelftestReceipt) -> Iterator[str]:
             passed = sum(not case.problem for case in gate.cases)
             compiling = f", {gate.compile_seconds:.1f} s of it compiling" if gate.compile_seconds else ""
             yield f"  {gate.name}: {passed} of {len(gate.cases)} cases in {gate.seconds:.1f} s{compiling}"
+    if receipt.marker.status == PASSED and receipt.marker.why_not_direct:
+        yield f"  a server would use plain launches, as {receipt.marker.why_not_direct}"
     if not receipt.witness["present"]:
         yield f"  no CuPy witness: {receipt.witness['reason']}"
     if receipt.failure:

@@ -81,7 +81,7 @@ def kernels_cached_beside_vllms() -> Iterator[None]:
     vLLM points Triton there only later, and would take a setting left behind for the user's choice.
     """
     folder = Path(importlib.import_module("vllm.envs").VLLM_CACHE_ROOT, "markertrace", "triton_cache")
-    if {"TRITON_CACHE_DIR", "TRITON_HOME"} & os.environ.keys() or not _make_writable(folder):
+    if {"TRITON_CACHE_DIR", "TRITON_HOME"} & os.environ.keys() or not _make_usable(folder):
         yield
         return
     os.environ["TRITON_CACHE_DIR"] = str(folder)
@@ -91,8 +91,8 @@ def kernels_cached_beside_vllms() -> Iterator[None]:
         del os.environ["TRITON_CACHE_DIR"]
 
 
-def _make_writable(folder: Path) -> bool:
-    """A server that compiles nothing else can run with a read-only VLLM_CACHE_ROOT."""
+def _make_usable(folder: Path) -> bool:
+    """A server that compiles nothing else can run with a VLLM_CACHE_ROOT that is read-only, or mounted noexec."""
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    return os.access(folder, os.W_OK)
+    return os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC  # Triton loads a library from it

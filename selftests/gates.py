@@ -23,7 +23,7 @@ from markertrace.selftests.witness import Witness, WitnessFault
 MARKER_LIMITS = (120.0, 64 << 20)
 SAMPLING_LIMITS = (180.0, 1 << 30)
 #: By then `run` has returned or timed out.
-LONGEST_RUN_S = MARKER_LIMITS[0] + SAMPLING_LIMITS[0] + 2 * COMPILE_LIMIT_S
+MAX_RUN_S = MARKER_LIMITS[0] + SAMPLING_LIMITS[0] + 2 * COMPILE_LIMIT_S
 
 _CHECK_THE_DEVICE = "Check that the device is idle and healthy, and that its driver fits this torch and triton."
 _HELP_THE_COMPILER = (

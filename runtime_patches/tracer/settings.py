@@ -39,7 +39,7 @@ def why_not_mapped(device: Device, has_uva: bool) -> str:
 
 
 @dataclass(frozen=True)
-class Settings:
+class TracerSettings:
     detail: str = "default"
     folder: Path | None = None
     max_bytes: int | None = None
@@ -47,7 +47,7 @@ class Settings:
     path: StepPath = DEFAULT_PATH  # as wanted; start-up may fall back
 
     @classmethod
-    def read(cls, environment: Mapping[str, str]) -> Settings:
+    def read(cls, environment: Mapping[str, str]) -> TracerSettings:
         folder = environment.get("MARKERTRACE_DIR")
         cap = environment.get("MARKERTRACE_MAX_BYTES")
         if cap and not folder:

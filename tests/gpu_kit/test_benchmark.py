@@ -28,11 +28,38 @@ def test_the_soak_passes_until_a_slab_is_lost(device, small, monkeypatch, tmp_pa
     from benchmarks import soak
     from markertrace.runtime_patches.tracer.ring import Ring
 
-    (sound,) = soak.measure(device, tmp_path_factory.mktemp("sound"), 0)
+    sound, *_ = soak.measure(device, tmp_path_factory.mktemp("sound"), 0)
     stock = Ring.pop
     monkeypatch.setattr(Ring, "pop", lambda ring: stock(ring)[1:])
-    (faulty,) = soak.measure(device, tmp_path_factory.mktemp("faulty"), 0)
+    faulty, *_ = soak.measure(device, tmp_path_factory.mktemp("faulty"), 0)
     assert (sound.missed, faulty.missed) == (False, True)
+
+
+def test_a_word_that_never_arrives_ends_the_soak_and_is_named(device, small, monkeypatch, tmp_path):
+    from benchmarks import soak
+    from markertrace.runtime_patches.tracer.layout import NOT_ARRIVED
+    from markertrace.runtime_patches.tracer.ring import Ring
+
+    stock = Ring.push
+
+    def push_all_but_a_word(ring, slabs):
+        slabs[-1, -1, -1] = NOT_ARRIVED
+        return stock(ring, slabs)
+
+    monkeypatch.setattr(Ring, "push", push_all_but_a_word)
+    monkeypatch.setattr(soak, "MAX_ARRIVAL_S", 0.2)
+    figure, *_ = soak.measure(device, tmp_path, 0)
+    assert figure.missed and "never arrived" in figure.detail
+
+
+@pytest.mark.parametrize(
+    ("ratio", "given_up", "status"), [(1.0, 0, "passed"), (1.2, 0, "too_slow"), (1.2, 1, "failed")]
+)
+def test_a_slow_step_is_told_from_a_fault(ratio, given_up, status):
+    figures = [Figure("traced", ratio, 1.05), Figure("given up", given_up, 0, "")]
+    finished = Finished(int(status != "passed"), "the last line", {"figures": [each._asdict() for each in figures]})
+    (part,) = (part for part in PARTS if part.name == "steps")
+    assert part.judge(finished).status == status
 
 
 @pytest.mark.parametrize(("ring", "copies"), [("copied", 10), ("mapped", 0)])
@@ -44,7 +71,7 @@ def test_the_soak_launches_directly_into_the_ring_that_it_names(device, small, m
     stock, pushes = Ring.push, []
     monkeypatch.setattr(Ring, "push", lambda *args: pushes.append(args) or stock(*args))
     monkeypatch.delattr(PlainLauncher, "launch")
-    (figure,) = soak.measure(device, tmp_path, 0, ring)
+    figure, *_ = soak.measure(device, tmp_path, 0, ring)
     assert (figure.missed, len(pushes)) == (False, copies)
 
 

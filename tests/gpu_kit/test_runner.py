@@ -78,7 +78,17 @@ def test_bad_input_is_refused_before_any_work(kit, tmp_path, words, said):
 
 def selftest(marker, sampling, failure):
     gates = {"marker": marker, "sampling": sampling}
-    return {"devices": [{"gates": gates, "failure": failure, "summary": "gates", "launches": {"path": "plain"}}]}
+    return {
+        "devices": [
+            {
+                "gates": gates,
+                "failure": failure,
+                "summary": "gates",
+                "launches": {"path": "plain", "reason": "a word differed"},
+                "cupy": {"present": False},
+            }
+        ]
+    }
 
 
 @pytest.mark.parametrize(
@@ -107,3 +117,8 @@ def test_the_faulty_release_must_fail_for_its_own_fault(finished):
 )
 def test_the_sanitizer_must_say_that_it_found_nothing(exit_code, log, status):
     assert JUDGES["sanitizer"](Finished(exit_code, log, selftest("passed", "waived", None))).status == status
+
+
+def test_a_pass_says_what_it_did_not_settle():
+    judgement = JUDGES["gates"](Finished(0, "", selftest("passed", "passed", None)))
+    assert judgement.detail.endswith("plain launches, as a word differed; no CuPy witness")

@@ -26,11 +26,11 @@ FIXES = (
 
 def measure(version: str) -> dict[str, object]:
     read = folder_reader(unpacked(version))
-    functions = hooked_functions(read)
+    functions = hooked_functions(read, releases.ALL_HOOKS)
     metadata = (read(f"vllm-{version}.dist-info/METADATA") or b"").decode()
     return {
         "torch": re.findall(r"^Requires-Dist: torch==([\d.]+)", metadata, re.MULTILINE)[0],
-        "functions": {hook.name: asdict(functions[hook.name]) for hook in releases.HOOKS if hook.leading is None},
+        "functions": {hook.name: asdict(functions[hook.name]) for hook in releases.ALL_HOOKS if hook.leading is None},
         "files": {path: hash_of(read, path) for path in releases.WATCHED_FILES},
     }
 

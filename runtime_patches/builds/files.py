@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,3 +43,12 @@ def folder_reader(site_packages: Path) -> Reader:
             return None
 
     return read
+
+
+def installed_folder() -> Path:
+    """The folder that holds the `vllm/` which this process imports."""
+    return Path(str(importlib.import_module("vllm").__file__)).parent.parent
+
+
+def installed_reader() -> Reader:
+    return folder_reader(installed_folder())

@@ -6,11 +6,11 @@ import ast
 import hashlib
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from markertrace.errors import Refused
 from markertrace.runtime_patches.builds.files import Reader
-from markertrace.runtime_patches.builds.releases import HOOKS, Function
+from markertrace.runtime_patches.builds.releases import HOOKS, Function, Hook
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -24,12 +24,12 @@ def parse(source: bytes, path: str) -> ast.Module:
         raise Refused(f"{path} is not Python that this interpreter can read: {error}.") from None
 
 
-def hooked_functions(read: Reader) -> dict[str, Function]:
-    """Each hooked function that the build has, by name."""
+def hooked_functions(read: Reader, hooks: Sequence[Hook] = HOOKS) -> dict[str, Function]:
+    """Each of these functions that the build has, by name."""
     found = {}
-    for file in dict.fromkeys(hook.file for hook in HOOKS):
+    for file in dict.fromkeys(hook.file for hook in hooks):
         module = parse(read(file) or b"", file)
-        for hook in HOOKS:
+        for hook in hooks:
             if hook.file == file and (function := _measure(module, hook.name)):
                 found[hook.name] = function
     return found

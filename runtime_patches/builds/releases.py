@@ -22,6 +22,9 @@ RUNNER = "vllm/v1/worker/gpu/model_runner.py"
 WORKER = "vllm/v1/worker/worker_base.py"
 TOP_P = "vllm/v1/sample/ops/topk_topp_triton.py"
 MODEL_CONFIG = "vllm/config/model.py"
+OUTPUT_PROCESSOR = "vllm/v1/engine/output_processor.py"
+ASYNC_ENGINE = "vllm/v1/engine/async_llm.py"
+OFFLINE_ENGINE = "vllm/v1/engine/llm_engine.py"
 
 WATCHED_FILES: tuple[str, ...] = (BUDGET, SAMPLER, RUNNER, WORKER, TOP_P, MODEL_CONFIG)
 
@@ -51,6 +54,30 @@ HOOKS = (
     Hook(RUNNER, "GPUModelRunner.shutdown", ("self",)),
     Hook(WORKER, "WorkerWrapperBase.init_device", ("self",)),
 )
+
+
+@dataclass(frozen=True)
+class HookGroup:
+    """The functions that one feature needs besides HOOKS. A build that differs in them is traced, less that feature."""
+
+    name: str
+    hooks: tuple[Hook, ...]
+
+
+FRONT_END = HookGroup(
+    "front end",
+    (
+        Hook(OUTPUT_PROCESSOR, "RequestState._new_completion_output"),
+        Hook(OUTPUT_PROCESSOR, "OutputProcessor.abort_requests"),
+        Hook(OUTPUT_PROCESSOR, "OutputProcessor.add_request", ("self", "request")),
+        Hook(OUTPUT_PROCESSOR, "OutputProcessor._finish_request", ("self", "req_state")),
+        Hook(ASYNC_ENGINE, "AsyncLLM.__init__", ("self", "vllm_config")),
+        Hook(OFFLINE_ENGINE, "LLMEngine.__init__", ("self", "vllm_config")),
+    ),
+)
+GROUPS = (FRONT_END,)
+#: Every function that has a pin, unless any body will do.
+ALL_HOOKS = (*HOOKS, *(hook for group in GROUPS for hook in group.hooks))
 
 
 @dataclass(frozen=True)

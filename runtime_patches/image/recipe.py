@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import markertrace
 from markertrace.errors import Refused
+from markertrace.runtime_patches.builds.comparison import compare
 from markertrace.runtime_patches.builds.files import hash_of, sha256
 from markertrace.runtime_patches.builds.ledger import LEDGER, Change, Ledger, read_accepted
 from markertrace.runtime_patches.image import build_record
@@ -100,7 +101,7 @@ def _prepare(source: ImageSource, image: Image, recipe: Recipe, revision: str) -
         base_settings=build_record.settings_of(image),
         vllm_root=f"/{vllm.root}",
         patches=result.outcomes,
-        unlisted=bool(read_accepted(result.read) and identify.compare(result.read).differences),
+        unlisted=bool(read_accepted(result.read) and compare(result.read).differences),
         labels=labels,
         layer=digest_of(tar),
         files={path: sha256(content) for path, content in files.items()},

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from markertrace.errors import Refused
+from markertrace.runtime_patches.builds.comparison import Difference, compare
 from markertrace.runtime_patches.patches import identify
 from markertrace.runtime_patches.patches.catalog import fixes
 from markertrace.runtime_patches.patches.compose import fitting_pin
@@ -21,7 +22,7 @@ class BuildCheck:
     location: str
     version: str
     build: identify.IdentifiedBuild | None
-    differences: tuple[identify.Difference, ...]
+    differences: tuple[Difference, ...]
     fixes: dict[str, str]
     reason: str | None
 
@@ -37,7 +38,7 @@ def check(target: Target) -> BuildCheck:
         location=target.location,
         version=target.version,
         build=build,
-        differences=identify.compare(target.read).differences,
+        differences=compare(target.read).differences,
         fixes={fix.name: _state_of(fix, target, build) for fix in fixes()},
         reason=reason,
     )

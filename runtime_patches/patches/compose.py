@@ -8,6 +8,7 @@ from typing import Literal
 
 from markertrace.errors import Refused
 from markertrace.runtime_patches.builds import ledger as notes
+from markertrace.runtime_patches.builds.comparison import compare
 from markertrace.runtime_patches.builds.files import Reader, hash_of, sha256
 from markertrace.runtime_patches.builds.ledger import AppliedPatch, Change, Ledger
 from markertrace.runtime_patches.builds.releases import WATCHED_FILES
@@ -66,7 +67,7 @@ def compose(read: Reader, patches: Sequence[Patch], *, base: str | None = None, 
 
 def acceptance(read: Reader) -> bytes | None:
     """The note that pins this build's hooked functions, or None where they are a listed release's."""
-    comparison = identify.compare(read)
+    comparison = compare(read)
     if not comparison.acceptable:
         raise identify.refusal(comparison)
     return notes.encode_accepted(comparison.fingerprints) if comparison.differences else None

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from markertrace.errors import Refused
+from markertrace.runtime_patches.builds.comparison import Comparison, compare
 from markertrace.runtime_patches.builds.files import Reader, folder_reader, hash_of
-from markertrace.runtime_patches.builds.fingerprints import hooked_functions
 from markertrace.runtime_patches.builds.ledger import Ledger, read_accepted, read_ledger, verify
-from markertrace.runtime_patches.builds.releases import HOOKS, SUPPORTED, WATCHED_FILES, Function, Hook, Release, listed
+from markertrace.runtime_patches.builds.releases import SUPPORTED, WATCHED_FILES
 from markertrace.runtime_patches.patches.catalog import fixes
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 
@@ -29,29 +28,6 @@ class IdentifiedBuild:
     overlay: bool
     #: The digest of the image under the layer, where there is a layer.
     base: str | None = None
-
-
-@dataclass(frozen=True)
-class Difference:
-    file: str
-    function: str
-    problem: str
-    acceptable: bool
-
-    def __str__(self) -> str:
-        return f"{self.function} in {self.file} {self.problem}"
-
-
-@dataclass(frozen=True)
-class Comparison:
-    releases: tuple[str, ...]
-    #: From the nearest release.
-    differences: tuple[Difference, ...]
-    fingerprints: Mapping[str, str]
-
-    @property
-    def acceptable(self) -> bool:
-        return all(difference.acceptable for difference in self.differences)
 
 
 def identify(site_packages: Path) -> IdentifiedBuild:
@@ -86,19 +62,6 @@ def is_in_effect(fix: SourcePatch, read: Reader, ledger: Ledger) -> bool:
     return found in patched
 
 
-def compare(read: Reader) -> Comparison:
-    """Hold a build's hooked functions against those of every listed release."""
-    found = hooked_functions(read)
-    by_release = {release.version: _differences(found, release) for release in listed()}
-    newest_first = reversed(by_release.values())
-    pinned_hooks = [hook.name for hook in HOOKS if hook.leading is None]
-    return Comparison(
-        releases=tuple(version for version, differences in by_release.items() if not differences),
-        differences=min(newest_first, key=len),
-        fingerprints={name: found[name].fingerprint for name in pinned_hooks if name in found},
-    )
-
-
 def refusal(comparison: Comparison) -> Refused:
     way_out = (
         "Every signature is kept. Read the changes, then pin them with `markertrace patch check --accept` "
@@ -107,24 +70,3 @@ def refusal(comparison: Comparison) -> Refused:
         else f"Use a build of vLLM {', '.join(SUPPORTED)}, or one that keeps their hooked functions' signatures."
     )
     return Refused(f"This vLLM cannot be traced: {'; '.join(map(str, comparison.differences))}. {way_out}")
-
-
-def _differences(found: Mapping[str, Function], release: Release) -> tuple[Difference, ...]:
-    differences = (_difference(hook, found.get(hook.name), release) for hook in HOOKS)
-    return tuple(difference for difference in differences if difference)
-
-
-def _difference(hook: Hook, found: Function | None, release: Release) -> Difference | None:
-    if found is None:
-        return Difference(hook.file, hook.name, "is missing", acceptable=False)
-    takes = f"takes ({', '.join(found.parameters)})"
-    if hook.leading is not None:
-        if found.parameters[: len(hook.leading)] == hook.leading:
-            return None
-        return Difference(hook.file, hook.name, f"{takes}, not ({', '.join(hook.leading)}, ...)", acceptable=False)
-    pinned = release.functions[hook.name]
-    if found.fingerprint == pinned.fingerprint:
-        return None
-    if any(found.parameters == other.functions[hook.name].parameters for other in listed()):
-        return Difference(hook.file, hook.name, f"differs from {release.version}'s", acceptable=True)
-    return Difference(hook.file, hook.name, f"{takes}, not ({', '.join(pinned.parameters)})", acceptable=False)

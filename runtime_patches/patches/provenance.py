@@ -11,6 +11,7 @@ import markertrace
 from markertrace import source
 from markertrace.errors import Refused
 from markertrace.format.header import Build
+from markertrace.runtime_patches.builds.files import installed_folder
 from markertrace.runtime_patches.patches.identify import identify
 
 
@@ -34,8 +35,7 @@ def describe_build(site_packages: Path, vllm_version: str) -> Build:
 
 
 def describe_installed_build() -> Build:
-    vllm = importlib.import_module("vllm")
-    return describe_build(Path(str(vllm.__file__)).parent.parent, vllm.__version__)
+    return describe_build(installed_folder(), importlib.import_module("vllm").__version__)
 
 
 def _imported_hash(site_packages: Path, name: str) -> str:

@@ -19,9 +19,10 @@ def markertrace(*arguments, env=None, cwd=None, exit=0):
     return done.stdout if "--json" in arguments else done.stdout + done.stderr
 
 
-def small_copy(version, folder):
-    """Only the files that patches and hooks concern."""
-    for name in (*WATCHED_FILES, "vllm/__init__.py", "vllm/_version.py"):
+def small_copy(version, folder, *groups):
+    """Only the files that patches, the workers' hooks and these groups of hooks concern."""
+    grouped = {hook.file for group in groups for hook in group.hooks}
+    for name in (*WATCHED_FILES, *grouped, "vllm/__init__.py", "vllm/_version.py"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(unpacked(version) / name, folder / name)
     return folder

@@ -10,8 +10,18 @@ import pytest
 
 from markertrace.errors import Refused
 from markertrace.runtime_patches.builds import releases
+from markertrace.runtime_patches.builds.comparison import why_unrecognised
+from markertrace.runtime_patches.builds.files import folder_reader
 from markertrace.runtime_patches.builds.ledger import ACCEPTED
-from markertrace.runtime_patches.builds.releases import BUDGET, HOOKS, RUNNER, SUPPORTED, WATCHED_FILES
+from markertrace.runtime_patches.builds.releases import (
+    BUDGET,
+    FRONT_END,
+    GROUPS,
+    HOOKS,
+    RUNNER,
+    SUPPORTED,
+    WATCHED_FILES,
+)
 from markertrace.runtime_patches.patches.catalog import fixes
 from markertrace.runtime_patches.patches.identify import identify
 from scripts import pin_releases
@@ -54,6 +64,22 @@ def test_each_release_is_recognised(version):
     build = identify(unpacked(version))
     assert version in build.releases
     assert (build.unlisted, build.patches, build.overlay, build.files) == (False, (), False, WATCHED_FILES)
+
+
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_each_release_has_every_group(version):
+    assert [why_unrecognised(group, folder_reader(unpacked(version))) for group in GROUPS] == [""] * len(GROUPS)
+
+
+@pytest.mark.parametrize("hook", FRONT_END.hooks, ids=lambda hook: hook.name)
+def test_a_change_in_a_group_is_named_and_leaves_the_build_traceable(tmp_path, hook):
+    site = small_copy("0.35.0", tmp_path, FRONT_END)
+    add_a_statement(site, hook)
+    expected = "" if hook.leading else f"{hook.name} in {hook.file} differs from 0.35.0's"
+    assert why_unrecognised(FRONT_END, folder_reader(site)) == expected
+    (site / hook.file).unlink()
+    assert f"{hook.name} in {hook.file} is missing" in why_unrecognised(FRONT_END, folder_reader(site))
+    assert identify(site).releases == ("0.35.0",)
 
 
 @pytest.mark.parametrize("name", ["this", "python3.11", "python3.12", "python3.13"])

@@ -13,7 +13,7 @@ from markertrace.analyzers.verdicts import sets
 from markertrace.analyzers.verdicts.model import ServerStart
 from markertrace.errors import MarkertraceError
 from markertrace.format.anvil import ANVIL
-from markertrace.format.records import NATIVE
+from markertrace.format.records import NATIVE, SERVER_SENTINEL
 
 __all__ = ["InMemory", "ServerStart", "file_sizes", "server_starts", "trace_lines"]
 
@@ -24,11 +24,11 @@ def file_sizes(path: PathLike) -> dict[str, int]:
 
 
 def trace_lines(logs: Inputs) -> Iterator[bytes]:
-    """Each trace line of either format, from its sentinel on and without its newline."""
+    """Each of the workers' trace lines, in either format, from its sentinel on and without its newline."""
     try:
         for source in sources.expand(logs):
             for _, lines in Carrier(source).batches(sources.ignore):
-                yield from lines
+                yield from (line for line in lines if not line.startswith(SERVER_SENTINEL))
     except PastLimit as error:
         raise MarkertraceError(str(error)) from None
 

@@ -3,11 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from markertrace.analyzers.facts.flaws import Flaw
 
 BUDGET_FIELD = "thinking_token_budget"
+
+
+class Route(Enum):
+    CHAT = auto()
+    COMPLETIONS = auto()  # the one route where a request can hold several prompts
+    GENERATE = auto()
+    RESPONSES = auto()
+    MESSAGES = auto()
+
+
+class Stated(NamedTuple):
+    """What a response's usage says of one choice. A count that it gives only as a sum over several is None."""
+
+    prompt_tokens: int | None = None  # cached ones included
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class Usage(NamedTuple):
@@ -25,7 +42,7 @@ class Choice:
     id: str | None = None
     number: int = 0
     siblings: int = 1  # the choices in its response, itself included
-    is_completion: bool = False  # from /v1/completions, where one request can hold several prompts
+    route: Route | None = None  # None if that cannot be told, or if it stands for an output that no client saved
     tokens: list[int] = field(default_factory=list)
     prompt: list[int] = field(default_factory=list)
     has_token_ids: bool = True
@@ -36,7 +53,16 @@ class Choice:
     reasoning: str = ""
     has_tool_calls: bool = False
     usage: Usage | None = None  # None unless the response states one and all its choices are whole
+    stated: Stated = field(default_factory=Stated)
+    was_streamed: bool = False
     flaw: Flaw | None = None
+    #: With a flaw: it is a 5xx, or a stream that ended in an error or broke off inside an event.
+    server_failed: bool = False
+
+    @property
+    def has_text_fields(self) -> bool:
+        """Whether a parser on the server split its text into `reasoning` and `content`."""
+        return self.route in (Route.CHAT, Route.RESPONSES, Route.MESSAGES)
 
     @property
     def has_prompt(self) -> bool:

@@ -14,6 +14,7 @@ MAX_EXAMPLES = 3
 class LogSurvey:
     has_native_records: bool = False
     has_native_requests: bool = False
+    has_server_records: bool = False
     #: The kinds of the lines in the older format.
     anvil_kinds: set[str] = field(default_factory=set)
     #: The limits at which reading stopped.
@@ -40,6 +41,7 @@ class LogSurvey:
     def merge(self, later: LogSurvey) -> None:
         self.has_native_records |= later.has_native_records
         self.has_native_requests |= later.has_native_requests
+        self.has_server_records |= later.has_server_records
         self.anvil_kinds |= later.anvil_kinds
         self.limits_passed += later.limits_passed
         self.other_contents = [*self.other_contents, *later.other_contents][:MAX_EXAMPLES]

@@ -21,7 +21,7 @@ class _Spelled(NamedTuple):
 def text_split_mismatch(output: TracedOutput, vocabulary: Vocabulary) -> Iterator[Finding]:
     choice = output.choice
     is_simple = len(output.spans) == 1 and not output.stray_closes and not output.places("turn_start")
-    if choice.is_completion or output.ending == "stop_string" or not is_simple or not vocabulary.knows(choice.tokens):
+    if not (choice.has_text_fields and is_simple and vocabulary.knows(choice.tokens)) or output.ending == "stop_string":
         return
     if mismatch := _mismatch(output, _spell(output, vocabulary)):
         index, problem = mismatch

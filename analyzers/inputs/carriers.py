@@ -16,7 +16,7 @@ _IN_BOTH_SENTINELS = b"MARKER"
 _SLURM_PIECE = 1024
 _MAX_WRAPPERS = 8
 
-_RECORD_START = re.compile(rb"MARKERTRACE/[0-9]+ [0-9a-f]{8}\.|ANVIL_MARKER_TRACE +[{\[]|^ANVIL_MARKER_TRACE ")
+_RECORD_START = re.compile(rb"MARKERTRACE(?:-API)?/[0-9]+ [0-9a-f]{8}\.|ANVIL_MARKER_TRACE +[{\[]|^ANVIL_MARKER_TRACE ")
 _CHECKSUM = re.compile(rb" [a-p]{8}")
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _RAY_REPEATS = re.compile(rb" \[repeated [0-9]+x across cluster\].*")
@@ -26,7 +26,7 @@ _JOURNAL = re.compile(rb'(?:\w{3} [ 0-9][0-9] [0-9:.]{8,}|[0-9-]{10}T\S+) \S+ \S
 _DOCKER = re.compile(rb'\{ ?"(?:log|stream|time)" ?:')
 #: These carriers can cut a sentinel in two, or spell it in numbers.
 _MAY_HIDE_A_SENTINEL = re.compile(b"|".join(carrier.pattern for carrier in (_CRI, _SLURM, _JOURNAL, _DOCKER)))
-_PLAIN_LINE_STARTS = (records.SENTINEL, b"ANVIL_", b"(", b"\n")
+_PLAIN_LINE_STARTS = (*records.SENTINELS, b"ANVIL_", b"(", b"\n")
 _OPENS_A_JSON_STRING = re.compile(rb'(?:^|[:,=\[])\s*+"')
 _ENDS_AS_A_BARE_RECORD = re.compile(rb' [a-p]{8}\s*$|ANVIL_MARKER_TRACE \{"')
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
@@ -89,7 +89,7 @@ class Carrier:
 
     def _unwrap(self, line: bytes, depth: int) -> Iterator[bytes]:
         """The trace lines in one line of the log. Wrappers nest, as in Docker's JSON inside a journal."""
-        if depth < _MAX_WRAPPERS and not line.startswith((records.SENTINEL, ANVIL_SENTINEL)):
+        if depth < _MAX_WRAPPERS and not line.startswith((*records.SENTINELS, ANVIL_SENTINEL)):
             inner = self._payloads(line, depth)
             if inner is not None:
                 for payload in inner:
@@ -173,7 +173,7 @@ def _less_trailing_text(record: bytes) -> bytes:
     if records.is_sealed(record):
         return record
     for checksum in _CHECKSUM.finditer(record[: records.MAX_LINE]):
-        if records.parse(record[: checksum.end()]):
+        if records.is_sealed(record[: checksum.end()]):
             return record[: checksum.end()]
     return record
 
@@ -188,10 +188,11 @@ def _up_to_end_of_json(record: bytes) -> bytes:
 
 def _bare_records(block: bytes) -> list[bytes]:
     """The lines of a block that holds nothing but our records, as under MARKERTRACE_DIR."""
-    if not block.startswith(records.PREFIX) or b"\r" in block or b"\x1b" in block:
+    prefix = records.SERVER_PREFIX if block.startswith(records.SERVER_PREFIX) else records.PREFIX
+    if not block.startswith(prefix) or b"\r" in block or b"\x1b" in block:
         return []
     lines = block.split(b"\n")[:-1]
-    bare = all(line.rfind(records.PREFIX) == 0 and line[-9:-8] == b" " for line in lines)
+    bare = all(line.rfind(prefix) == 0 and line[-9:-8] == b" " for line in lines)
     return lines if bare else []
 
 

@@ -10,7 +10,10 @@ _MAGIC = {
     b"LPKSHHRH": "a binary journal; export it with journalctl --all",
 }
 _SIGNS = (
-    ((b"MARKERTRACE/", b"ANVIL_MARKER_TRACE"), "trace lines, which belong after --logs as the workers wrote them"),
+    (
+        (b"MARKERTRACE/", b"MARKERTRACE-API/", b"ANVIL_MARKER_TRACE"),
+        "trace lines, which belong after --logs as the workers wrote them",
+    ),
     ((b'"choices"',), "an API response, which belongs after --response"),
     ((b'"messages"', b'"prompt"'), "an API request, which belongs after --request"),
     ((b'"analyzer_sha256"',), "a receipt"),

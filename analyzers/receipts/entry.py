@@ -55,7 +55,7 @@ class Ending:
 @dataclass(frozen=True)
 class OutputStore:
     index: int
-    step: int
+    step: int | None
     row: int
     kept: bool
     token: int
@@ -160,7 +160,7 @@ def _keys_left_out(part: object) -> tuple[str, ...]:
             return (*_ONLY_IF_FORCED, "shaping", "ranks")
         case Close() if part.verdict != FORCED:
             return _ONLY_IF_FORCED
-        case RankEvidence(step=None):
+        case RankEvidence(row=None):
             return ("step", "row")
         case Entry(output=None):
             return ("output",)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from markertrace.analyzers.facts.client import Choice, Usage
+from markertrace.analyzers.facts.client import Choice, Route, Usage
 from markertrace.analyzers.facts.flaws import Flaw, FlawKind
 from markertrace.analyzers.inputs.bodies import Body
 from markertrace.analyzers.responses.streams import id_of, join_streams, text_in
@@ -85,7 +85,9 @@ def _choices(response: dict[str, Any], where: str, response_id: str | None) -> l
 
 def _choice(response: dict[str, Any], entry: Any, where: str, response_id: str | None) -> Choice:
     message = optional(entry, "message", dict)
-    is_completion = message is None and "text" in entry
+    route = Route.CHAT
+    if message is None:
+        route = Route.COMPLETIONS if "text" in entry else Route.GENERATE
     message = message or {}
     # A completion has a prompt for each choice. The other routes have one for the response.
     prompt_holder = response if entry.get("prompt_token_ids") is None else entry
@@ -96,7 +98,7 @@ def _choice(response: dict[str, Any], entry: Any, where: str, response_id: str |
         id=response_id,
         number=field(entry, "index", int),
         siblings=len(response["choices"]),
-        is_completion=is_completion,
+        route=route,
         tokens=token_ids(entry, "token_ids") if has_token_ids else [],
         prompt=token_ids(prompt_holder, "prompt_token_ids") if has_prompt_token_ids else [],
         has_token_ids=has_token_ids,

@@ -19,6 +19,8 @@ RawPiece = tuple[int, bytes, bytes]
 Fragment = tuple[bytes, bytes, list[RawPiece]]
 
 MAX_HELD_LINES = 30_000
+#: Goes before the process in a fragment of the server's own record. No worker's name can have a space.
+FRONT_END = b"front end "
 _NO_REQUEST = records.NO_REQUEST.encode()
 
 
@@ -94,19 +96,23 @@ class _Indexer:
         self._held_lines += len(lines)
         for number, line in zip(numbers, lines, strict=True):
             fields = records.split(line)
-            if fields is None:
-                self._add_other(f"{source.name} line {number}", line)
-            else:
+            if fields is not None:
                 _, process, _, kind, request, serial, piece, body = fields
-                held.setdefault((request, process, serial), []).append((int(piece), kind, body))
+            elif fields := records.split(line, records.SERVER_PREFIX):
+                _, process, _, kind, request, serial, piece, body = fields
+                process = FRONT_END + process
+            else:
+                self._add_other(f"{source.name} line {number}", line)
+                continue
+            held.setdefault((request, process, serial), []).append((int(piece), kind, body))
 
     def _add_other(self, where: str, line: bytes) -> None:
         survey = self._survey
-        if not line.startswith(records.SENTINEL):
+        if not line.startswith(records.SENTINELS):
             anvil_line = read_line(line, where)
             self.index.anvil_lines.append(anvil_line)
             survey.anvil_kinds.add(anvil_line.kind)
-        elif records.is_sealed(line) and not line.startswith(records.PREFIX):
+        elif records.is_sealed(line) and not line.startswith((records.PREFIX, records.SERVER_PREFIX)):
             version = line.split()[0].decode(errors="replace")[:30]
             survey.newer_format = f"{where} is in format {version}. Upgrade markertrace."
         else:
@@ -116,15 +122,18 @@ class _Indexer:
     def flush(self) -> None:
         names, fragments = [], []
         for (request, process, serial), pieces in self._held.items():
-            serials = self.index.processes.setdefault(process, {})
-            if request == _NO_REQUEST:
-                serials.setdefault(serial, set()).update(pieces)
+            if process.startswith(FRONT_END):
+                self._survey.has_server_records |= request != _NO_REQUEST
             else:
+                serials = self.index.processes.setdefault(process, {})
+                self._survey.has_native_requests |= request != _NO_REQUEST
+                if request == _NO_REQUEST:
+                    serials.setdefault(serial, set()).update(pieces)
+            if request != _NO_REQUEST:
                 names.append(request)
                 fragments.append((process, serial, pieces))
         filed: Sequence[Fragment | Place] = self._spool.append(fragments) if self._spool else fragments
         for name, fragment in zip(names, filed, strict=True):
             self.index.requests.setdefault(name, []).append(fragment)
         self._survey.has_native_records = bool(self.index.processes)
-        self._survey.has_native_requests = bool(self.index.requests)
         self._held, self._held_lines = {}, 0

@@ -16,7 +16,7 @@ from markertrace.analyzers.facts.native import (
     prompt_digest_in,
 )
 from markertrace.analyzers.traces.decoding import read_process, read_rank
-from markertrace.analyzers.traces.index import RawPiece, RecordIndex
+from markertrace.analyzers.traces.index import FRONT_END, RawPiece, RecordIndex
 
 #: A name with more fragments than this is probably an id that a client sends with every request.
 MAX_SAME_ID = 64
@@ -89,6 +89,8 @@ class IndexedLog:
         found: _RawRequests = {}
         for fragment in self._index.requests.get(name, ()):
             process, serial, pieces = spool.read(fragment) if isinstance(fragment, int) else fragment
+            if process.startswith(FRONT_END):
+                continue
             engine, rank = self._places[process]
             found.setdefault(RequestKey(name, engine, serial), {}).setdefault(rank, []).extend(pieces)
         return found

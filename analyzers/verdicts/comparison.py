@@ -85,7 +85,8 @@ def _account(rank: RankTrace, index: int) -> str:
 def _place(index: int, *ranks: RankTrace) -> str:
     """The index, with its step where a record names that."""
     steps = [step.number for rank in ranks for step in rank.steps if 0 <= index - step.index < step.rows_kept]
-    steps += [store.step for rank in ranks for store in rank.stores if store.kept and store.index == index]
+    kept = [store for rank in ranks for store in rank.stores if store.kept and store.index == index]
+    steps += [store.step for store in kept if store.step is not None]
     return f"step {steps[-1]}, index {index}" if steps else f"index {index}"
 
 

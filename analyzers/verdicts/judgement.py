@@ -77,7 +77,7 @@ def judge(rule_set: RuleSet, trace: Trace, choice: Choice) -> Judgement:
 
 def judge_alone(rule_set: RuleSet, trace: Trace) -> tuple[Choice, Judgement]:
     """Judges a trace as if a client had received its commits up to the first stop token or cap."""
-    choice = Choice("", trace.name, is_completion=True)  # it has no text fields to check
+    choice = Choice("", trace.name, has_prompt_token_ids=False)
     stop = None
     if trace.ranks:
         stop = engine_stop(trace.shortest)

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import NamedTuple
 
-from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.facts.client import Choice, Route
 from markertrace.analyzers.facts.native import (
     LoggedRequest,
     NativeLog,
@@ -95,7 +95,7 @@ class NativeMatcher:
 
     def _worker_names(self, choice: Choice, response_id: str) -> list[str]:
         """Each name that vLLM can have given this choice. A response does not say what its n was."""
-        if not choice.is_completion:
+        if choice.route != Route.COMPLETIONS:
             numbered = worker_name(response_id, sample=choice.number)
             is_only_choice = choice.number == 0 and choice.siblings == 1
             return [worker_name(response_id), numbered] if is_only_choice else [numbered]

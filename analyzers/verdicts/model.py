@@ -38,7 +38,7 @@ class ServerStart:
 class Store:
     """The budget's write of a huge logit for `token`, on one row of one step."""
 
-    step: int
+    step: int | None
     index: int
     row: int
     kept: bool  # a token was committed from that row

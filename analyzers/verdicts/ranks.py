@@ -5,7 +5,7 @@ The messages here read on from "rank N".
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from markertrace.analyzers.facts.flaws import Flaw, FlawKind
 from markertrace.analyzers.facts.native import LoggedRequest, RankRecords
@@ -25,6 +25,7 @@ from markertrace.format.bodies import (
     StoreRow,
     Stores,
 )
+from markertrace.format.masking import HIDDEN, Mark
 from markertrace.format.records import STORED, UNSEEN
 
 MAX_REASONS = 4
@@ -159,6 +160,7 @@ def _add_up(records: RankRecords) -> RankTrace:
         if isinstance(record, Commit):
             rank.tokens += record.tokens
             rank.observations += record.observations
+            _reveal(rank, record.revealed)
         elif isinstance(record, Stores):
             rank.stores += [_store(row, prompt_length) for row in record.rows]
         elif isinstance(record, Steps):
@@ -175,6 +177,13 @@ def _add_up(records: RankRecords) -> RankTrace:
     return rank
 
 
+def _reveal(rank: RankTrace, marks: Sequence[Mark]) -> None:
+    for position, token in marks:
+        index = position - rank.settings.prompt_length
+        if index >= 0 and rank.tokens[index] == HIDDEN:  # a marker may begin in the prompt
+            rank.tokens[index] = token
+
+
 def _store(row: StoreRow, prompt_length: int) -> Store:
     return Store(
         step=row.step,
@@ -183,7 +192,7 @@ def _store(row: StoreRow, prompt_length: int) -> Store:
         kept=row.row < row.rows_kept,
         accepted_draft=row.row + 1 < row.rows_kept,  # a later row is kept only if this one's draft was accepted
         token=row.token,
-        logit=_finite(row.logit),
+        logit=None if row.logit is None else _finite(row.logit),
         probability=_finite(row.probability),
         top_token=row.top_token,
         budget=row.budget,

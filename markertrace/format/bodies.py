@@ -5,11 +5,13 @@ Positions count from the start of the prompt. `from_json` raises Malformed for w
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from markertrace.format.masking import HIDDEN, Mark
 from markertrace.format.records import OBSERVATIONS
 from markertrace.strict_json import field, integers, loads, loads_plain, optional, require, strings, token_ids
 
@@ -19,12 +21,17 @@ Number = float | str
 _RUN = re.compile(rf"([0-9]{{0,6}})([{OBSERVATIONS}])")
 _REPEATED_LETTER = re.compile(r"(.)\1+")
 MAX_TOKEN_ID = 2**32 - 1
+#: A record with marks states its length only in runs, so this bounds what one short line can stand for.
+MAX_MASKED_TOKENS = 4096
+_LAST_SECOND_OF_9999 = 253_402_300_799
 _COMMIT_KEYS = {"at", "seen", "tokens"}
+_ONLY_IF_SET = ("suffix", "time", "lead", "turn_after_open", "prefill_only", "masked")
 _COMMIT_VALUES = b"0123456789," + OBSERVATIONS.encode()
 _COMMIT_WITHOUT_VALUES = b'{"at":"seen":"""tokens":[]}'
 
 
-class Settings(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Settings:
     """A request as the worker had it. The prompt appears only as a length, a digest and marker positions."""
 
     prompt_length: int
@@ -39,9 +46,21 @@ class Settings(NamedTuple):
     top_p: float | None = None
     top_k: int | None = None
     shaping: Sequence[str] = ()
+    #: What vLLM appended to the id, which the server's record has too.
+    suffix: str | None = None
+    #: When this rank admitted it, in seconds since 1970. Ranks need not agree on it.
+    time: int | None = dataclasses.field(default=None, compare=False)
+    #: The prompt's last ids, where they begin a marker of several tokens.
+    lead: Sequence[int] = ()
+    #: A turn starts in the prompt after its last open marker, so that marker is in an earlier turn.
+    turn_after_open: bool = False
+    #: Another engine does its decoding, as in disaggregated prefill.
+    prefill_only: bool = False
+    #: It was logged under MARKERTRACE_TOKENS=markers, and so has no digest.
+    masked: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        value = {
             "prompt": self.prompt_length,
             "digest": self.prompt_digest,
             "open": self.last_open,
@@ -55,13 +74,18 @@ class Settings(NamedTuple):
             "top_k": self.top_k,
             "shaping": self.shaping,
         }
+        for key in _ONLY_IF_SET:
+            if setting := getattr(self, key):
+                value[key] = setting
+        return value
 
     @classmethod
     def from_json(cls, value: Any) -> Settings:
+        masked = bool(optional(value, "masked", bool))
         return cls(
             shaping=strings(value, "shaping"),
             prompt_length=field(value, "prompt", int),
-            prompt_digest=field(value, "digest", str),
+            prompt_digest=None if masked else field(value, "digest", str),
             last_open=field(value, "open", int),
             last_close=field(value, "close", int),
             budget=optional(value, "budget", int),
@@ -71,6 +95,12 @@ class Settings(NamedTuple):
             ignore_eos=field(value, "ignore_eos", bool),
             top_p=field(value, "top_p", float, int),
             top_k=field(value, "top_k", int),
+            suffix=optional(value, "suffix", str),
+            time=read_time(value),
+            lead=token_ids(value, "lead") if "lead" in value else (),
+            turn_after_open=bool(optional(value, "turn_after_open", bool)),
+            prefill_only=bool(optional(value, "prefill_only", bool)),
+            masked=masked,
         )
 
 
@@ -80,6 +110,8 @@ class Commit(NamedTuple):
     position: int
     observations: str
     tokens: list[int]
+    #: Only from a MaskedCommit: hidden tokens of earlier commits that proved to be the beginning of a marker.
+    revealed: Sequence[Mark] = ()
 
     def to_json(self) -> dict[str, Any]:
         return {"at": self.position, "seen": _to_runs(self.observations), "tokens": self.tokens}
@@ -97,17 +129,43 @@ class Commit(NamedTuple):
         return cls(position, _from_runs(runs, len(tokens)), tokens)
 
 
-class StoreRow(NamedTuple):
-    """One store by the budget, in the order of its columns."""
+class MaskedCommit(NamedTuple):
+    """A commit under MARKERTRACE_TOKENS=markers. It is read back as a Commit whose other tokens are HIDDEN."""
 
-    step: int
+    position: int
+    observations: str
+    #: By position. A marker is known only at its last token, so its first ones may lie before `position`.
+    marks: Sequence[Mark]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"at": self.position, "seen": _to_runs(self.observations), "marks": self.marks}
+
+    @staticmethod
+    def from_json(value: Any) -> Commit:
+        position = field(value, "at", int)
+        runs = field(value, "seen", str)
+        count = sum(int(length or 1) for length, _ in _RUN.findall(runs))
+        require(count <= MAX_MASKED_TOKENS, "seen is too long")
+        marks = read_marks(value)
+        require(not marks or marks[-1][0] < position + count, "a mark lies beyond its tokens")
+        tokens = [HIDDEN] * count
+        for at, token in marks:
+            if at >= position:
+                tokens[at - position] = token
+        return Commit(position, _from_runs(runs, count), tokens, [mark for mark in marks if mark[0] < position])
+
+
+class StoreRow(NamedTuple):
+    """One store by the budget, in the order of its columns. A log of markers only has no step, logit or top token."""
+
+    step: int | None
     position: int
     row: int
     rows_kept: int  # by its step
     token: int
-    logit: Number
+    logit: Number | None
     probability: Number
-    top_token: int
+    top_token: int | None
     # The budget's own state on the device.
     budget: int
     last_open: int
@@ -126,9 +184,14 @@ class Stores(NamedTuple):
     def from_json(cls, value: Any) -> Stores:
         rows = [StoreRow(*columns) for columns in _table(value, len(StoreRow._fields))]
         for row in rows:
-            place = [row.step, row.position, row.row, row.rows_kept]
-            integers([*place, row.token, row.top_token, row.budget, row.last_open, row.last_close], "a store")
-            require({type(row.logit), type(row.probability)} <= {float, int, str}, "a store's logit is not a number")
+            whole = [row.position, row.row, row.rows_kept, row.token, row.budget, row.last_open, row.last_close]
+            real: list[object] = [row.probability]
+            if (row.step, row.logit, row.top_token) == (None, None, None):
+                integers(whole, "a store")
+            else:
+                integers([*whole, row.step, row.top_token], "a store")
+                real.append(row.logit)
+            require(set(map(type, real)) <= {float, int, str}, "a store's logit is not a number")
         return cls(rows)
 
 
@@ -199,9 +262,10 @@ class End(NamedTuple):
 
 RecordBody = Settings | Commit | Stores | Steps | Resume | Lost | End
 
-TYPE_OF_KIND: dict[str, type[RecordBody]] = {
+TYPE_OF_KIND: dict[str, type[RecordBody | MaskedCommit]] = {
     "request": Settings,
     "commit": Commit,
+    "marks": MaskedCommit,
     "stores": Stores,
     "steps": Steps,
     "resume": Resume,
@@ -216,6 +280,19 @@ def decode(kind: str, text: bytes) -> RecordBody:
     if kind == "commit" and (commit := _usual_commit(text)):
         return commit
     return TYPE_OF_KIND[kind].from_json(loads(text))
+
+
+def read_time(value: Any) -> int | None:
+    seconds: int | None = optional(value, "time", int)
+    require(seconds is None or 0 <= seconds <= _LAST_SECOND_OF_9999, "time is out of range")
+    return seconds
+
+
+def read_marks(value: Any) -> list[Mark]:
+    rows = [integers(row, "a mark", typecode="I") for row in _table(field(value, "marks", list), 2)]
+    places = [place for place, _ in rows]
+    require(places == sorted(set(places)), "its marks are out of order")
+    return [(place, token) for place, token in rows]
 
 
 def _usual_commit(text: bytes) -> Commit | None:

@@ -20,6 +20,8 @@ CUDA, ROCM, CPU = "cuda", "rocm", "cpu"
 DIRECT, PLAIN = "direct", "plain"
 #: How slabs reach the host: by a copy, or by the device writing into pinned memory.
 COPIED, MAPPED = "copied", "mapped"
+#: Which token ids a log holds.
+ALL_TOKENS, MARKERS_ONLY = "all", "markers"
 #: A selftest's receipt begins with its status, so that a failure shows even where its later lines are lost.
 FAILED_SELFTEST_PREFIX = b'{"status":"failed"'
 
@@ -147,6 +149,7 @@ class Header:
     detail: str | None = None
     launches: str = PLAIN  # the first release knew no other path, and its headers have neither key
     ring: str = COPIED
+    tokens: str = ALL_TOKENS
     selftest: SelftestSummary
 
     def to_json(self) -> dict[str, Any]:
@@ -162,6 +165,7 @@ class Header:
             "detail": self.detail,
             "launches": self.launches,
             "ring": self.ring,
+            "tokens": self.tokens,
             "selftest": self.selftest.to_json(),
         }
 
@@ -187,6 +191,7 @@ class Header:
             detail=value.get("detail"),
             launches=value.get("launches", PLAIN),
             ring=value.get("ring", COPIED),
+            tokens=value.get("tokens", ALL_TOKENS),
             selftest=SelftestSummary.from_json(optional(value, "selftest", dict) or {}),
         )
 

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import re
+from collections.abc import Iterable
 
 from markertrace.format.records import NO_REQUEST
 
 MAX_NAME = 96
+#: What each route puts before a client's X-Request-Id.
+ID_PREFIXES = ("chatcmpl-", "cmpl-", "generate-tokens-", "resp_")
+#: A name that is spelled as a digest cannot be taken apart, so it is looked for among this many choices.
+_CHOICES_TRIED = 128
+_SAMPLE_NUMBER = re.compile(r"[0-9]+_(.+)")
+_PROMPT_OR_TURN_NUMBER = re.compile(r"(cmpl-.+)-[0-9]+|(.*[^0-9].*)_[0-9]+")
 _PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.:/")
 
 
@@ -37,3 +45,36 @@ def all_worker_names(response_id: str, max_choices: int) -> list[str]:
         max_samples = max_choices // (number + 1)
         names += [worker_name(response_id, sample=sample, prompt=number) for sample in range(max_samples)]
     return names
+
+
+class WantedIds:
+    """Knows the responses and the traced requests that belong to some ids, as a person would quote them.
+
+    Each is a response's id, the X-Request-Id that it was made from, or a request's name in the log.
+    """
+
+    def __init__(self, ids: Iterable[str]) -> None:
+        self._response_ids = {prefix + wanted for wanted in ids for prefix in ("", *ID_PREFIXES)}
+        #: The names that do not spell their id out.
+        self.digests = {
+            name
+            for response_id in self._response_ids
+            if request_name(f"{_CHOICES_TRIED}_{response_id}-{_CHOICES_TRIED}").startswith("#")
+            for name in all_worker_names(response_id, _CHOICES_TRIED)
+            if name.startswith("#")
+        }
+
+    def has_response(self, response_id: str | None) -> bool:
+        return response_id in self._response_ids
+
+    def has_name(self, name: str) -> bool:
+        return name in self.digests or not self._response_ids.isdisjoint(_response_ids_behind(name))
+
+
+def _response_ids_behind(name: str) -> list[str]:
+    """Each id that a name can have been made from, by taking off the numbers that vLLM adds."""
+    ids = [name]
+    if sample := _SAMPLE_NUMBER.fullmatch(name):
+        ids.append(sample[1])
+    numbered = filter(None, map(_PROMPT_OR_TURN_NUMBER.fullmatch, ids))
+    return ids + [match[1] or match[2] for match in numbered]

@@ -17,6 +17,10 @@ VERSION = 1
 #: The format's name in receipts and journals.
 NATIVE = f"markertrace/{VERSION}"
 PREFIX = b"%s%d " % (SENTINEL, VERSION)
+#: The server's records have the same fields under a sentinel of their own, which the first release does not look for.
+SERVER_SENTINEL = b"MARKERTRACE-API/"
+SERVER_PREFIX = b"%s%d " % (SERVER_SENTINEL, VERSION)
+SENTINELS = (SENTINEL, SERVER_SENTINEL)
 #: With its newline. Pipes, Slurm and container runtimes all carry this much in one piece.
 MAX_LINE = 899
 #: vLLM accepts any budget, and the worker clamps it to this.
@@ -59,7 +63,7 @@ class Record(NamedTuple):
         return int(self.process.split(".")[1])
 
     def line(self) -> bytes:
-        return seal(_envelope(*self[:6]) + self.body)
+        return seal(PREFIX + _envelope(*self[:6]) + self.body)
 
 
 def checksum(text: bytes) -> bytes:
@@ -71,23 +75,26 @@ def seal(text: bytes) -> bytes:
 
 
 def _envelope(process: str, sequence: int, kind: str, request: str, serial: int, piece: int) -> bytes:
-    return f"MARKERTRACE/{VERSION} {process} {sequence} {kind} {request} {serial} {piece} ".encode()
+    return f"{process} {sequence} {kind} {request} {serial} {piece} ".encode()
 
 
-def lines(process: str, sequence: int, kind: str, request: str, serial: int, piece: int, body: bytes) -> list[bytes]:
+def lines(
+    process: str, sequence: int, kind: str, request: str, serial: int, piece: int, body: bytes, prefix: bytes = PREFIX
+) -> list[bytes]:
     """A record as sealed lines. Each line takes the next sequence number and the next piece number."""
-    text = f"MARKERTRACE/{VERSION} {process} {sequence} {kind} {request} {serial} {piece} ".encode() + body
+    text = prefix + f"{process} {sequence} {kind} {request} {serial} {piece} ".encode() + body
     if len(text) <= _SURELY_FITS:
         return [b"%s %s\n" % (text, (b"%08x" % zlib.crc32(text)).translate(_LETTERS))]  # inlined: the writer's hot path
     done = []
     while True:
-        envelope = _envelope(process, sequence, kind, request, serial, piece)
+        envelope = prefix + _envelope(process, sequence, kind, request, serial, piece)
         room = MAX_LINE - len(envelope) - _SUFFIX - (_SEQUENCE_DIGITS - len(str(sequence)))
         if len(body) <= room:
             done.append(seal(envelope + body))
             return done
         room -= len(CONTINUED)
-        done.append(seal(_envelope(process, sequence, kind + CONTINUED, request, serial, piece) + body[:room]))
+        continued = prefix + _envelope(process, sequence, kind + CONTINUED, request, serial, piece)
+        done.append(seal(continued + body[:room]))
         body, sequence, piece = body[room:], sequence + 1, piece + 1
 
 
@@ -97,19 +104,19 @@ def is_sealed(line: bytes) -> bool:
     return stated == checksum(text)
 
 
-def split(line: bytes) -> list[bytes] | None:
+def split(line: bytes, prefix: bytes = PREFIX) -> list[bytes] | None:
     """The fields of a line before its checksum, undecoded, or None if it is damaged or in another format."""
     text, _, stated = line.rpartition(b" ")
     fields = text.split(b" ", _FIELDS - 1)
-    is_ours = len(fields) == _FIELDS and text.startswith(PREFIX) and stated == checksum(text)
+    is_ours = len(fields) == _FIELDS and text.startswith(prefix) and stated == checksum(text)
     if is_ours and fields[_PIECE_FIELD].isdigit() and len(fields[_PIECE_FIELD]) <= _SEQUENCE_DIGITS:
         return fields
     return None
 
 
-def parse(line: bytes) -> Record | None:
+def parse(line: bytes, prefix: bytes = PREFIX) -> Record | None:
     """The record in a line that starts at the sentinel, or None if the line is damaged."""
-    fields = split(line.rstrip())
+    fields = split(line.rstrip(), prefix)
     if fields is None:
         return None
     _, process, sequence, kind, request, serial, piece, body = fields
@@ -128,6 +135,10 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 
 def prompt_digest(packed: bytes) -> str:
     return hashlib.sha256(packed).hexdigest()[:32]
+
+
+def digest_of(tokens: Sequence[int]) -> str:
+    return prompt_digest(pack_tokens(tokens))
 
 
 def occurrences(tokens: Sequence[int], marker: Sequence[int]) -> Iterator[int]:

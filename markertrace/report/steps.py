@@ -49,7 +49,7 @@ def lanes(output: Output) -> list[Lane]:
 def _lane(ranks: list[OutputRank], output: Output) -> Lane:
     rank = ranks[0]
     kept_first = sorted(rank.stores, key=lambda store: not store.kept)
-    stores = sorted(kept_first[:MAX_STORES], key=lambda store: (store.step, store.row))
+    stores = sorted(kept_first[:MAX_STORES], key=lambda store: (store.step or store.index - store.row, store.row))
     steps = [_box(step) for step in rank.steps] or list(_boxes_of_stores(rank.stores))
     boxes: list[StepBox] = []
     for window, is_shown in windows(len(steps), _landmarks(steps, output), MAX_STEPS):
@@ -89,7 +89,8 @@ def _boxes_of_stores(stores: list[OutputStore]) -> Iterator[StepBox]:
     """Without step detail, all that is known of a step is its stores."""
     by_step: dict[int, dict[int, OutputStore]] = {}
     for store in stores:
-        by_step.setdefault(store.step, {})[store.row] = store
+        if store.step is not None:  # a log of markers only does not number its steps
+            by_step.setdefault(store.step, {})[store.row] = store
     for number, stored in by_step.items():
         last = stored[max(stored)]
         kinds = {row: _row_kind(STORED, store.kept) for row, store in stored.items()}

@@ -90,7 +90,8 @@ def _last_plain_lines(text: bytes) -> bytes:
     lines = text[-MAX_PRINTED_BYTES:].splitlines(keepends=True)
     if len(text) > MAX_PRINTED_BYTES:
         del lines[0]  # it is half of a line, which may be a trace line
-    return b"".join(line for line in lines if records.SENTINEL not in line and ANVIL_SENTINEL not in line)
+    sentinels = (*records.SENTINELS, ANVIL_SENTINEL)
+    return b"".join(line for line in lines if not any(sentinel in line for sentinel in sentinels))
 
 
 def _count_old_bytes(then: FileTail, now: FileTail) -> int:

@@ -47,7 +47,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--planned-rules", metavar="R", help="the rules that a plan froze; any others make a re-analysis")
     add("--ranks", nargs="+", metavar="N", help="for marker-trace/v1: a count, or a list such as 0,1 (default: 0,1)")
     add("--tokenizer", metavar="T", help="a tokenizer.json, its folder or a model's name, for text_split_mismatch")
-    add("--family", choices=FAMILIES, help="take turn and tool-call ids from this preset")
+    add("--family", choices=FAMILIES, metavar="NAME", help=f"the model's family: {', '.join(FAMILIES)}")
     add("--fail-on", nargs="+", action="extend", metavar="CODE", help="exit 1 if any request has this finding")
     add("--output", metavar="F", help="write the receipt, or the rows, to this new file")
     add("--format", choices=("table", "json", "jsonl"), default="table", help="jsonl gives a row for each request")

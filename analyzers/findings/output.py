@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.findings.conventions import Roles, as_phrase
 from markertrace.analyzers.findings.spans import Span, find_spans
-from markertrace.analyzers.findings.vocabulary import Roles
 from markertrace.analyzers.verdicts.codes import FORCED
 from markertrace.analyzers.verdicts.judgement import Judgement, stored_origins
 from markertrace.analyzers.verdicts.model import Trace
@@ -56,11 +56,13 @@ class TracedOutput:
         return range(0) if budget is None else range(max(span.first + budget, 0), span.until)
 
     def places(self, role: str) -> list[int]:
-        """Where the tokens of a role stand."""
-        wanted = [token for token in self.roles.get(role, ()) if token in self._role_tokens_present]
-        return sorted(index for token in wanted for index in occurrences(self.tokens, [token]))
+        """Where the tokens of a role stand, or its phrases begin."""
+        phrases = map(as_phrase, self.roles.get(role, ()))
+        wanted = [phrase for phrase in phrases if self._role_tokens_present.issuperset(phrase)]
+        return sorted(index for phrase in wanted for index in occurrences(self.tokens, phrase))
 
     @functools.cached_property
     def _role_tokens_present(self) -> set[int]:
         """Most outputs have none, and one pass shows that."""
-        return {token for ids in self.roles.values() for token in ids}.intersection(self.tokens)
+        phrases = (as_phrase(ids) for role in self.roles.values() for ids in role)
+        return {token for phrase in phrases for token in phrase}.intersection(self.tokens)

@@ -65,7 +65,9 @@ def missing_stop_token(output: TracedOutput) -> Iterator[Finding]:
     if output.ending == "stop_token":
         turns = [turn for turn in turns if turn != last]  # some families stop on the next speaker's token
     # An end of turn is the better token to stop on, so a tool call's end is named only where there is none.
-    for index in (*output.places("turn_end"), *reversed(output.places("tool_end"))):
+    # A phrase cannot be a stop token.
+    tool_ends = [index for index in output.places("tool_end") if output.tokens[index] in output.roles["tool_end"]]
+    for index in (*output.places("turn_end"), *reversed(tool_ends)):
         token = output.tokens[index]
         next_turn = next((turn for turn in turns if turn >= index), None)
         if next_turn is not None and token not in output.settings.stop_ids and index < last:

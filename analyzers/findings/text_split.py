@@ -40,8 +40,12 @@ def _spell(output: TracedOutput, vocabulary: Vocabulary) -> _Spelled:
     first = max(span.first, 0)
     reasoning_end = min([len(tokens) if span.close is None else span.close, *output.places("tool_start")])
     lead_end = max(first - len(output.markers.start), 0)
-    parts = tokens[:lead_end], tokens[first:reasoning_end], tokens[span.until :]
-    return _Spelled(*(_bare(vocabulary.text(part)) for part in parts))
+    conventions = vocabulary.of_trace(output.trace.start)
+    return _Spelled(
+        lead=_bare(vocabulary.text(tokens[:lead_end])),
+        reasoning=_bare(vocabulary.reasoning_text(tokens[first:reasoning_end], conventions)),
+        answer=_bare(vocabulary.answer_text(tokens[span.until :], conventions)),
+    )
 
 
 def _mismatch(output: TracedOutput, spelled: _Spelled) -> tuple[int, str] | None:

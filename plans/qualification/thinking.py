@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from markertrace.format.families import MARKER_TEXTS
 from markertrace.format.roles import SPELLINGS
 from markertrace.plans.qualification.failures import EXHAUSTED, AttemptFailed, quoted
 from markertrace.plans.qualification.judges import RUN_ON_HINT
@@ -83,8 +84,14 @@ def judge_turn(turn: ModelTurn, control: ThinkingControl, allowance: ThinkingSet
     _kept_to_its_allowance(turn, allowance)
 
 
+def _markers_in(turn: ModelTurn) -> tuple[str, str]:
+    """The open marker and the close of the family whose markers show in the content; else the usual ones."""
+    shown = (markers for markers in MARKER_TEXTS if any(marker in turn.content for marker in markers))
+    return next(shown, (OPEN, CLOSE))
+
+
 def _has_a_clean_answer(turn: ModelTurn) -> None:
-    if CLOSE in turn.content or OPEN in turn.content:
+    if any(marker in turn.content for marker in _markers_in(turn)):
         raise AttemptFailed(
             "reasoning_in_answer",
             f"The answer has a reasoning marker in it: {quoted(turn.content)}. Check the server's --reasoning-parser.",
@@ -124,14 +131,16 @@ def _ended_by_itself(turn: ModelTurn, allowance: ThinkingSettings) -> None:
 
 def _visible_answer(turn: ModelTurn) -> str:
     """The content less any reasoning, which a server without a reasoning parser leaves in it."""
-    _, _, after_reasoning = turn.content.rpartition(CLOSE)
-    answer, _, _ = after_reasoning.partition(OPEN)
+    opening, close = _markers_in(turn)
+    _, _, after_reasoning = turn.content.rpartition(close)
+    answer, _, _ = after_reasoning.partition(opening)
     return answer.strip()
 
 
 def _reasoning_in_content(turn: ModelTurn) -> str:
-    reasoning, closed, _ = turn.content.partition(CLOSE)
-    return reasoning.replace(OPEN, "") if closed else ""
+    opening, close = _markers_in(turn)
+    reasoning, closed, _ = turn.content.partition(close)
+    return reasoning.replace(opening, "") if closed else ""
 
 
 def _stayed_in_its_turn(turn: ModelTurn) -> None:

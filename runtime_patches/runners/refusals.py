@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.format.families import FAMILIES
 from markertrace.runtime_patches.tracer.header import markers_of
 from markertrace.runtime_patches.tracer.tracer import Tracer
 
@@ -59,10 +62,7 @@ def check_config(config: Any) -> None:
     if model.is_diffusion:
         raise Refused("Diffusion models bring their own sampler, which cannot be traced. Unset MARKERTRACE for it.")
     if not all(markers_of(config)):
-        raise Refused(
-            "The server has no reasoning markers, so it has no thinking budget to trace. "
-            f"Add --reasoning-parser or --reasoning-config, {_OR_OFF}."
-        )
+        raise Refused(_why_no_markers(getattr(config.reasoning_config, "reasoning_parser", "")))
     if speculative and speculative.rejection_sample_method == "synthetic":
         raise Refused(
             "Synthetic acceptance commits drafts whatever the budget stored. "
@@ -72,6 +72,25 @@ def check_config(config: Any) -> None:
         raise Refused(f"Elastic expert parallelism adds ranks that no gate has seen. Turn it off, {_OR_OFF}.")
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise Refused(f"Prefill context parallelism cannot be traced. Set its size to 1, {_OR_OFF}.")
+
+
+def _why_no_markers(parser: str) -> str:
+    if not parser:
+        return (
+            "The server has no reasoning markers, so it has no thinking budget to trace. "
+            f"Add --reasoning-parser or --reasoning-config, {_OR_OFF}."
+        )
+    cause = f"The reasoning parser {parser} gives vLLM no markers, so the server has no thinking budget to trace."
+    for family in FAMILIES.values():
+        if parser in family.parsers_without_markers:
+            return f"{cause} Keep the parser and add {_reasoning_flag(family.open, family.close)}, {_OR_OFF}."
+    flag = _reasoning_flag("OPEN", "CLOSE")
+    return f"{cause} Add {flag} with the text that opens and closes this model's reasoning, {_OR_OFF}."
+
+
+def _reasoning_flag(opening: str, close: str) -> str:
+    value = json.dumps({"reasoning_start_str": opening, "reasoning_end_str": close}, separators=(",", ":"))
+    return f"--reasoning-config {shlex.quote(value)}"
 
 
 def check_samplers(runner: Any) -> None:

@@ -18,7 +18,6 @@ class FlawKind(Enum):
 
     # In place of a response.
     API_ERROR = auto()
-    API_WITHOUT_TOKEN_IDS = auto()
     OTHER_CONTENT = auto()
 
 

@@ -1,4 +1,4 @@
-"""Splits a file into API bodies: one JSON value, JSON Lines, a saved SSE stream, or `curl -i` output."""
+"""Splits a file into API bodies: one JSON value, JSON Lines, a saved or dumped stream, or `curl -i` output."""
 
 from __future__ import annotations
 
@@ -11,16 +11,20 @@ from typing import Any, NamedTuple
 from markertrace import sse
 from markertrace.analyzers.facts.flaws import Flaw, FlawKind
 from markertrace.analyzers.inputs import sniff, sources
+from markertrace.analyzers.inputs.events import begins_a_stream
 from markertrace.analyzers.inputs.sources import OnChunk, PastLimit, Source
 from markertrace.strict_json import Malformed, load_each, loads
 
 MAX_TITLE_LINES = 5
 _FENCE = b"```"  # around something pasted from Markdown
 _IGNORED_LINES = (b":", b"event:", b"id:", b"retry:", _FENCE)
-_CHAT_CHUNK = b'"chat.completion.chunk"'
+#: The whole body, with no newline, when an exception reaches the web framework.
+_PLAIN_500 = b"Internal Server Error"
+_ERROR_FIELD = b"error:"  # in place of `data:`, in llama.cpp's streams
 #: `curl -i >> file` puts no newline between a body and the next status line.
-_BODY_BEFORE_STATUS = re.compile(rb'\}(?=HTTP/[0-9.]+ [0-9]{3}[^"\n]{0,60}\n)')
-_ERROR_STATUS = re.compile(rb"\S+ [45]")
+_BODY_BEFORE_STATUS = re.compile(rb'(\}|Server Error)(?=HTTP/[0-9.]+ [0-9]{3}[^"\n]{0,60}\n)')
+_ERROR_STATUS = re.compile(rb"\S+ ([45])")
+_REQUEST_ID_HEADER = b"x-request-id:"
 #: Such as `[INFO] ...`, which is no list of responses.
 _BRACKETED_TEXT = re.compile(rb"\[ *[^ {\]\[]")
 
@@ -32,6 +36,7 @@ class Body(NamedTuple):
     text: bytes = b""
     events: list[bytes] | None = None
     flaw: Flaw | None = None
+    server_failed: bool = False  # with a flaw: it is a 5xx
 
     def values(self) -> Iterator[Any]:
         """The JSON values of its text. A list of them, or several in a row, are taken one by one."""
@@ -44,6 +49,11 @@ class Body(NamedTuple):
                 yield from value
             else:
                 yield value
+
+
+def api_error(where: str, message: str, server_failed: bool) -> Flaw:
+    outcome = "the server failed" if server_failed else "the request was refused"
+    return Flaw(FlawKind.API_ERROR, f"{where} is an API error, so {outcome}: {message:.500}")
 
 
 def read_bodies(source: Source, on_chunk: OnChunk) -> Iterator[Body]:
@@ -76,18 +86,19 @@ def _why_no_body(name: str, head: bytes) -> Flaw:
 
 
 def _lines_of(block: bytes) -> list[bytes]:
-    if b"}HTTP/" in block:
-        block = _BODY_BEFORE_STATUS.sub(b"}\n", block)
+    if b"}HTTP/" in block or b"ErrorHTTP/" in block:
+        block = _BODY_BEFORE_STATUS.sub(rb"\1\n", block)
     return block.splitlines() if b"\r" in block else block.split(b"\n")[:-1]  # the second is much quicker
 
 
 def _event_data(line: bytes) -> bytes | None:
-    """None if the line is no part of a stream. Some clients save a stream's data without its prefix."""
+    """None if the line is no part of a stream. Some clients save its last word without the prefix."""
     data = sse.line_data(line)
     if data is not None:
         return data
-    is_bare_chunk = line.endswith(b"}") and _CHAT_CHUNK in line[:200]
-    return line if is_bare_chunk or line.startswith(sse.DONE) else None
+    if line.startswith(_ERROR_FIELD + b" {"):
+        return b'{"error":%s}' % line.removeprefix(_ERROR_FIELD)
+    return sse.DONE if line.startswith(sse.DONE) else None
 
 
 class _Splitter:
@@ -109,6 +120,10 @@ class _Splitter:
             yield from self._end_stream()
             if line.startswith(b"HTTP/"):
                 yield from self._http_head(number, line)
+            elif line.startswith(_PLAIN_500):
+                yield self._plain_500(number, line)
+            elif line.startswith(b'{"') and begins_a_stream(line):
+                yield self._dumped_events(number, line)
             elif line.startswith((b"{", b"[")) and not _BRACKETED_TEXT.match(line):
                 yield self._json(number, line)
             elif self._bodies_found:
@@ -143,13 +158,36 @@ class _Splitter:
 
     def _http_head(self, number: int, status: bytes) -> Iterator[Body]:
         """Skips the headers. After an error status, the body is the error, whatever its form."""
+        words = [status]
         for _, header in self._lines:
             if not header.strip():
                 break
-        if _ERROR_STATUS.match(status):
-            said = b" ".join([status, *self._rest_of_body(b"")[:400].split()]).decode(errors="replace")
-            message = f"{self._name} is an API error, so the request was refused: {said}"
-            yield Body(self._name_next_body(number), flaw=Flaw(FlawKind.API_ERROR, message))
+            if header.lower().startswith(_REQUEST_ID_HEADER):  # no response's id, but `show` finds a request by it
+                words.append(b"(%s)" % header.strip()[:120])
+        if error := _ERROR_STATUS.match(status):
+            words += self._rest_of_body(b"")[:400].split()
+            yield self._error(number, b" ".join(words), server_failed=error[1] == b"5")
+
+    def _plain_500(self, number: int, line: bytes) -> Body:
+        rest = line.removeprefix(_PLAIN_500)
+        if rest.startswith((b"{", b"data:", _PLAIN_500)):  # the next response, appended to the same file
+            self._unread = number, rest
+        return self._error(number, _PLAIN_500, server_failed=True)
+
+    def _error(self, number: int, message: bytes, server_failed: bool) -> Body:
+        where = self._name_next_body(number)
+        flaw = api_error(where, message.decode(errors="replace"), server_failed)
+        return Body(where, flaw=flaw, server_failed=server_failed)
+
+    def _dumped_events(self, number: int, first: bytes) -> Body:
+        """The lines of JSON from an event on. Nothing marks the end of a stream there, so they stay together."""
+        lines = [first]
+        for later, line in self._meaningful_lines():
+            if not line.startswith(b'{"'):
+                self._unread = later, line
+                break
+            lines.append(line)
+        return Body(self._name_next_body(number), b"\n".join(lines))
 
     def _json(self, number: int, line: bytes) -> Body:
         """A line of JSON Lines, even one that is cut short, or else a value on many lines."""

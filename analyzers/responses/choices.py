@@ -1,14 +1,17 @@
-"""Responses from the chat, completions and generate routes as Choices, streamed or not."""
+"""Responses from every route as Choices, streamed or not."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from markertrace.analyzers.facts.client import Choice, Route, Usage
+from markertrace.analyzers.facts.client import Choice, Route
 from markertrace.analyzers.facts.flaws import Flaw, FlawKind
-from markertrace.analyzers.inputs.bodies import Body
-from markertrace.analyzers.responses.streams import id_of, join_streams, text_in
-from markertrace.strict_json import Malformed, TooDeep, field, optional, require, token_ids
+from markertrace.analyzers.inputs.bodies import Body, api_error
+from markertrace.analyzers.responses import chat_api, messages_api, responses_api
+from markertrace.analyzers.responses.errors import ApiError, error_in, is_failure_status
+from markertrace.analyzers.responses.fields import Json
+from markertrace.analyzers.responses.streams import Reply, replies_in
+from markertrace.strict_json import Malformed, TooDeep, field, optional, require
 
 
 class Response(NamedTuple):
@@ -19,11 +22,12 @@ class Response(NamedTuple):
 def read_responses(body: Body) -> list[Response]:
     """What cannot be read comes out as one choice with a flaw."""
     if body.flaw:
-        return [Response([Choice(body.where, flaw=body.flaw)])]
+        return [Response([Choice(body.where, flaw=body.flaw, server_failed=body.server_failed)])]
     found = []
     try:
-        for value in join_streams(body.events) if body.events else body.values():
-            found.append(_response(value, body.where))
+        for reply in replies_in(body):
+            found.append(_response(reply, body.where))
+        require(found, "it has no choices")
     except Malformed as error:
         where = f"what follows response {len(found)} in {body.where}" if found else body.where
         may_hold_more = b"\n" in body.text or body.text.startswith(b"[")
@@ -37,75 +41,67 @@ def _malformed(where: str, error: Malformed, note: str = "") -> Flaw:
     return Flaw(kind, f"{where} is malformed: {error}. Save the response exactly as the server sent it.{note}")
 
 
-def _response(value: Any, where: str) -> Response:
-    custom_id = response_id = None
+def _response(reply: Reply, where: str) -> Response:
+    value, custom_id = reply.value, None
+    stand_in = Choice(where)  # for a reply that holds no output
     try:
         require(type(value) is dict, "it is not a JSON object")
         if "custom_id" in value and "response" in value:
             custom_id = field(value, "custom_id", str)
             value = _body_in_batch(value)
-        has_choices = optional(value, "choices", list) and not value.get("error")
-        response_id = id_of(value)
-        if has_choices:
-            return Response(_choices(value, where, response_id), custom_id)
-        flaw = _what_it_is_instead(value, where)
+        stand_in.id = chat_api.id_of(value)
+        stand_in.route = _route_of(value)
+        choices = _choices(reply, value, stand_in)
     except Malformed as error:
-        flaw = _malformed(where, error)
-    return Response([Choice(where, response_id, flaw=flaw)], custom_id)
+        stand_in.flaw = _malformed(where, error)
+        choices = [stand_in]
+    for choice in choices:
+        choice.was_streamed = reply.stream is not None
+    return Response(choices, custom_id)
 
 
-def _body_in_batch(line: dict[str, Any]) -> Any:
+def _body_in_batch(line: Json) -> Any:
     response = optional(line, "response", dict) or {}
-    return response.get("body") or {"error": line.get("error") or "no body"}
+    if response.get("body"):
+        return response["body"]
+    error = line.get("error") or "no body"
+    if type(error) is not dict and is_failure_status(response.get("status_code")):
+        error = {"message": error, "code": response["status_code"]}
+    return {"error": error}
 
 
-def _what_it_is_instead(value: dict[str, Any], where: str) -> Flaw:
-    error = value.get("error") or value.get("detail") or (value if value.get("object") == "error" else None)
-    if error:
-        said = error.get("message", error) if type(error) is dict else error
-        return Flaw(FlawKind.API_ERROR, f"{where} is an API error, so the request was refused: {said!s:.300}")
-    if value.get("object") == "response" or value.get("type") == "message":
-        message = f"{where} is from an API that returns no token ids. Use /v1/chat/completions or /v1/completions."
-        return Flaw(FlawKind.API_WITHOUT_TOKEN_IDS, message)
-    if "messages" in value or "prompt" in value:
-        return Flaw(FlawKind.OTHER_CONTENT, f"{where} is a request, and belongs after --request.")
-    return _malformed(where, Malformed("it has no choices"))
+def _route_of(value: Json) -> Route | None:
+    if route := chat_api.route_of(value):
+        return route
+    if responses_api.is_response(value):
+        return Route.RESPONSES
+    return Route.MESSAGES if messages_api.is_message(value) else None
 
 
-def _choices(response: dict[str, Any], where: str, response_id: str | None) -> list[Choice]:
-    choices = [_choice(response, entry, where, response_id) for entry in response["choices"]]
-    require(len({choice.number for choice in choices}) == len(choices), "two choices have the same index")
-    stated = optional(optional(response, "usage", dict) or {}, "completion_tokens", int)
-    if stated is not None and all(choice.is_whole for choice in choices):
-        usage = Usage(stated, returned=sum(len(choice.tokens) for choice in choices))
-        for choice in choices:
-            choice.usage = usage
-    return choices
+def _choices(reply: Reply, value: Json, stand_in: Choice) -> list[Choice]:
+    where = stand_in.source
+    if reply.cut:
+        stand_in.flaw = _malformed(where, reply.cut)
+        stand_in.server_failed = True
+    elif error := reply.error or _error_of(value, stand_in.route):
+        stand_in.server_failed = bool(error.server_failed)
+        stand_in.flaw = api_error(where, error.message, stand_in.server_failed)
+    elif optional(value, "choices", list):
+        return chat_api.read_choices(value, where)
+    elif stand_in.route == Route.RESPONSES:
+        return [responses_api.read_response(value, where)]
+    elif stand_in.route == Route.MESSAGES:
+        return [messages_api.read_message(value, where)]
+    elif any(key in value for key in ("messages", "prompt", "input")):
+        stand_in.flaw = Flaw(FlawKind.OTHER_CONTENT, f"{where} is a request, and belongs after --request.")
+    else:
+        raise Malformed("it has no choices")
+    return [stand_in]
 
 
-def _choice(response: dict[str, Any], entry: Any, where: str, response_id: str | None) -> Choice:
-    message = optional(entry, "message", dict)
-    route = Route.CHAT
-    if message is None:
-        route = Route.COMPLETIONS if "text" in entry else Route.GENERATE
-    message = message or {}
-    # A completion has a prompt for each choice. The other routes have one for the response.
-    prompt_holder = response if entry.get("prompt_token_ids") is None else entry
-    has_token_ids = entry.get("token_ids") is not None
-    has_prompt_token_ids = prompt_holder.get("prompt_token_ids") is not None
-    return Choice(
-        source=where,
-        id=response_id,
-        number=field(entry, "index", int),
-        siblings=len(response["choices"]),
-        route=route,
-        tokens=token_ids(entry, "token_ids") if has_token_ids else [],
-        prompt=token_ids(prompt_holder, "prompt_token_ids") if has_prompt_token_ids else [],
-        has_token_ids=has_token_ids,
-        has_prompt_token_ids=has_prompt_token_ids,
-        finish_reason=optional(entry, "finish_reason", str),
-        stop_reason=optional(entry, "stop_reason", int, str),
-        content=text_in(message, "content"),
-        reasoning=text_in(message, "reasoning") or text_in(message, "reasoning_content"),
-        has_tool_calls=bool(message.get("tool_calls")),
-    )
+def _error_of(value: Json, route: Route | None) -> ApiError | None:
+    if route == Route.RESPONSES:
+        return responses_api.failure_of(value) or error_in(value)
+    if value.get("choices") and not value.get("error"):
+        return chat_api.error_in_choices(value)
+    return error_in(value)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from markertrace.analyzers.facts.client import Choice, RequestedBudget
+from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.inputs.bodies import Body
 from markertrace.analyzers.receipts.entries import as_ambiguous, bare_entry, traced_entry
@@ -72,7 +73,7 @@ class Judge:
             receipt.add(EncodedEntry.of(entry))
         return receipt
 
-    def _judge_choice(self, choice: Choice, requested: RequestedBudget | None, with_output: bool) -> JudgedChoice:
+    def _judge_choice(self, choice: Choice, requested: SentRequest | None, with_output: bool) -> JudgedChoice:
         if self.blocked_by:
             own_reason = first_reason(self.rule_set.response, choice)
             return self._unmatched(choice, [self.blocked_by, own_reason] if own_reason else [self.blocked_by])

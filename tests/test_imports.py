@@ -26,6 +26,7 @@ def test_rules_and_findings_import_nothing_that_can_reach_outside():
     pure = {name: path for name, path in source.all_files().items() if name.startswith(packages)}
     assert imported(pure) == {
         "__future__",
+        "bisect",
         "collections",
         "dataclasses",
         "enum",

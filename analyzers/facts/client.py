@@ -71,11 +71,3 @@ class Choice:
     @property
     def is_whole(self) -> bool:
         return self.has_token_ids and self.has_prompt and self.finish_reason is not None
-
-
-class RequestedBudget(NamedTuple):
-    """The budget in a request's body, which may stand where vLLM does not look."""
-
-    budget: int | None
-    path: str  # of its key, such as extra_body.thinking_token_budget
-    custom_id: str | None = None  # in a batch file

@@ -3,31 +3,170 @@
 from __future__ import annotations
 
 import functools
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.findings.conventions import Roles, as_phrase
+from markertrace.analyzers.findings.prompts import PromptEnd, prompt_end_of_trace
 from markertrace.analyzers.findings.spans import Span, find_spans
 from markertrace.analyzers.verdicts.codes import FORCED
 from markertrace.analyzers.verdicts.judgement import Judgement, stored_origins
 from markertrace.analyzers.verdicts.model import Trace
+from markertrace.format.families import FAMILIES
+from markertrace.format.header import Markers
 from markertrace.format.records import occurrences
 
+STOPS = ("stop_token", "stop_string", "stop")  # the last where a response does not show which
+CAPS = ("max_tokens", "max_model_len")
+#: A span with no thought in it may still count this many tokens.
+MAX_EMPTY_SPAN_TOKENS = 2
+#: The tokens that start a message, in the families whose one turn has several.
+_MESSAGE_STARTS = frozenset(
+    ids[spelling]
+    for family in FAMILIES.values()
+    if family.has_several_messages
+    for ids in family.id_sets.values()
+    for spelling in family.turn_start
+)
 
-class TracedOutput:
-    """Only for a judgement whose trace describes the output."""
+
+@dataclass(kw_only=True)
+class Output:
+    """An output's structure, and the settings behind it. The findings that take one need no trace."""
+
+    choice: Choice
+    markers: Markers
+    roles: Roles
+    prompt: PromptEnd
+    closes: list[int]
+    ending: str | None
+    budget: int | None
+    stop_ids: Sequence[int]
+    ignore_eos: bool
+    shaping: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.tokens = self.choice.tokens
+        self.spans, self.stray_closes = find_spans(self.tokens, self.closes, self.markers, self.prompt)
+        #: The index after the last token that is not a stop token.
+        self.spoken_until = len(self.tokens) - (self.ending == "stop_token")
+
+    def due(self, span: Span) -> range:
+        """The indices in a span at which the budget had run out."""
+        return range(0) if self.budget is None else range(max(span.first + self.budget, 0), span.until)
+
+    def was_forced(self, span: Span) -> bool | None:
+        """Whether the budget forced the close of a span. Only a trace can tell."""
+        return None
+
+    def places(self, role: str) -> list[int]:
+        """Where the tokens of a role stand, or its phrases begin."""
+        return self._places.get(role, [])
+
+    def first_place(self, role: str, first: int, until: int) -> int | None:
+        places = self.places(role)
+        at = bisect_left(places, first)
+        return places[at] if at < len(places) and places[at] < until else None
+
+    @functools.cached_property
+    def _places(self) -> dict[str, list[int]]:
+        phrases = [(role, as_phrase(ids)) for role, members in self.roles.items() for ids in members]
+        # Most outputs have none but their stop token, and one pass shows that.
+        present = {phrase[0] for _, phrase in phrases}.intersection(self.tokens)
+        places: dict[str, list[int]] = {}
+        for role, phrase in phrases:
+            if phrase[0] in present:
+                places.setdefault(role, []).extend(occurrences(self.tokens, phrase))
+        return {role: sorted(indices) for role, indices in places.items()}
+
+    @functools.cached_property
+    def has_several_messages(self) -> bool:
+        """As in Harmony, where reasoning, each tool call and the answer all begin with a start of turn."""
+        starts = self.roles.get("turn_start", ())
+        return any(start in _MESSAGE_STARTS or start in self.markers.natural_end for start in starts)
+
+    @property
+    def ends_in_reasoning(self) -> bool:
+        """Whether the last token was sampled with a span open. It may be that span's close."""
+        return bool(self.spans) and self.spans[-1].until == len(self.tokens)
+
+    @property
+    def unopened_close(self) -> int | None:
+        """A first close that ends reasoning which no open marker began, in the output or in the prompt."""
+        if not self.stray_closes or self.prompt.since_close is not None:
+            return None
+        close = self.stray_closes[0]
+        is_first = close > 0 and (not self.spans or close < self.spans[0].first)
+        ends_other_things = (self.first_place(role, 0, close) for role in ("turn_start", "turn_end", "tool_start"))
+        return close if is_first and all(place is None for place in ends_other_things) else None
+
+    def reasoning_in(self, span: Span) -> range:
+        """What vLLM counts as a span's reasoning: no marker, no stop token, and nothing from a tool call on."""
+        first, until = max(span.first, 0), self._text_end(span)
+        call = self._call_in(first, until)
+        return range(first, until if call is None else call)
+
+    def _text_end(self, span: Span) -> int:
+        marker = span.reopened if span.close is None else span.close
+        return self.spoken_until if marker is None else marker
+
+    def _call_in(self, first: int, until: int) -> int | None:
+        """A call ends the reasoning for the parser, though not for the budget. So does Harmony's next message."""
+        if not self.has_several_messages:
+            return self.first_place("tool_start", first, until)
+        message = self.first_place("turn_start", first + 1, until)
+        return None if message is None else message - 1  # the token before it ends the reasoning's message
+
+    @functools.cached_property
+    def reasoning_tokens(self) -> int:
+        return sum(len(self.reasoning_in(span)) for span in self.spans) + (self.unopened_close or 0)
+
+    @property
+    def has_reasoned(self) -> bool:
+        """With thinking off, some models still write the two markers, with a line break or a label between them."""
+        return self.reasoning_tokens > MAX_EMPTY_SPAN_TOKENS or bool(
+            self.reasoning_tokens and self.choice.reasoning.strip()
+        )
+
+    @functools.cached_property
+    def answer_tokens(self) -> int:
+        """Those after the reasoning began that are no reasoning, marker or stop token. A tool call's are among them."""
+        first = self.unopened_close or (max(self.spans[0].first, 0) if self.spans else 0)
+        is_answer = bytearray(first) + b"\1" * (self.spoken_until - first)
+        others = [range(close, close + len(self.markers.natural_end)) for close in self.stray_closes]
+        for span in self.spans:
+            opening = range(span.first - len(self.markers.start), span.first)
+            others += [opening, self.reasoning_in(span), range(self._text_end(span), span.until)]
+        for part in others:
+            begin, end = max(part.start, 0), min(part.stop, len(is_answer))
+            if begin < end:
+                is_answer[begin:end] = bytes(end - begin)
+        return is_answer.count(1)
+
+
+class TracedOutput(Output):
+    """An output with the budget's stores. Only for a judgement whose trace describes the output."""
 
     def __init__(self, trace: Trace, choice: Choice, judgement: Judgement, roles: Roles) -> None:
-        assert trace.start.markers
+        markers, header = trace.start.markers, trace.start.header
+        assert markers
         self.trace = trace
-        self.choice = choice
-        self.roles = roles
-        self.tokens = choice.tokens
-        self.markers = trace.start.markers
-        self.settings = trace.longest.settings
-        self.ending = judgement.ending
+        self.settings = settings = trace.longest.settings
         self.is_finished = judgement.is_finished
-        self.closes = [close.index for close in judgement.closes]
-        self.spans, self.stray_closes = find_spans(choice, self.closes, self.markers, self.settings)
+        super().__init__(
+            choice=choice,
+            markers=markers,
+            roles=roles,
+            prompt=prompt_end_of_trace(settings, choice.prompt, markers, roles),
+            closes=[close.index for close in judgement.closes],
+            ending=judgement.ending,
+            budget=settings.budget,
+            stop_ids=settings.stop_ids,
+            ignore_eos=settings.ignore_eos,
+            shaping=[*settings.shaping, *(header.shaping if header else ())],
+        )
 
         self._origins = stored_origins(trace, choice)
         kept = trace.kept_stores()
@@ -42,27 +181,8 @@ class TracedOutput:
         """Whether the budget stored to this row, and another token came out."""
         return index in self.stores and not self.is_forced(index)
 
-    @property
-    def ends_in_reasoning(self) -> bool:
-        return bool(self.spans) and self.spans[-1].until == len(self.tokens)
+    def was_forced(self, span: Span) -> bool:
+        return span.close is not None and self.close_is_forced(span.close)
 
-    @property
-    def reasoning_tokens(self) -> int:
-        return sum(span.reasoning_tokens for span in self.spans)
-
-    def due(self, span: Span) -> range:
-        """The indices in a span at which the budget had run out."""
-        budget = self.settings.budget
-        return range(0) if budget is None else range(max(span.first + budget, 0), span.until)
-
-    def places(self, role: str) -> list[int]:
-        """Where the tokens of a role stand, or its phrases begin."""
-        phrases = map(as_phrase, self.roles.get(role, ()))
-        wanted = [phrase for phrase in phrases if self._role_tokens_present.issuperset(phrase)]
-        return sorted(index for phrase in wanted for index in occurrences(self.tokens, phrase))
-
-    @functools.cached_property
-    def _role_tokens_present(self) -> set[int]:
-        """Most outputs have none, and one pass shows that."""
-        phrases = (as_phrase(ids) for role in self.roles.values() for ids in role)
-        return {token for phrase in phrases for token in phrase}.intersection(self.tokens)
+    def close_is_forced(self, close: int) -> bool:
+        return any(map(self.is_forced, range(close, close + len(self.markers.natural_end))))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from markertrace.analyzers.facts.client import Choice
-from markertrace.format.bodies import Settings
+from markertrace.analyzers.findings.prompts import PromptEnd
 from markertrace.format.header import Markers
 from markertrace.format.records import occurrences
 
@@ -17,12 +16,7 @@ class Span(NamedTuple):
     first: int
     until: int
     close: int | None  # the index of the close that ended it
-
-    @property
-    def reasoning_tokens(self) -> int:
-        """Those in the output, without the close."""
-        end = self.until if self.close is None else self.close
-        return max(end - max(self.first, 0), 0)
+    reopened: int | None = None  # the index of the open marker that ended it instead
 
 
 class _Marker(NamedTuple):
@@ -32,30 +26,30 @@ class _Marker(NamedTuple):
 
 
 def find_spans(
-    choice: Choice, closes: Sequence[int], markers: Markers, settings: Settings
+    tokens: list[int], closes: Sequence[int], markers: Markers, prompt: PromptEnd
 ) -> tuple[list[Span], list[int]]:
     """The spans, and the indices of the closes that came with no span open."""
-    first = None  # of the span that is open
-    if settings.last_open > settings.last_close:
-        first = settings.last_open + len(markers.start) - settings.prompt_length
-
+    first = None if prompt.since_open is None else -prompt.since_open  # of the span that is open
     spans, stray_closes = [], []
-    for marker in _markers_in(choice, closes, markers):
-        if first is not None:
-            spans.append(Span(first, marker.end, None if marker.opens else marker.begin))
-        elif not marker.opens:
-            stray_closes.append(marker.begin)
+    for marker in _markers_in(tokens, closes, markers, prompt):
+        if first is None:
+            if not marker.opens:
+                stray_closes.append(marker.begin)
+        elif marker.opens:
+            spans.append(Span(first, marker.end, None, reopened=marker.begin))
+        else:
+            spans.append(Span(first, marker.end, marker.begin))
         first = marker.end if marker.opens else None
     if first is not None:
-        spans.append(Span(first, len(choice.tokens), None))
+        spans.append(Span(first, len(tokens), None))
     return spans, stray_closes
 
 
-def _markers_in(choice: Choice, closes: Sequence[int], markers: Markers) -> list[_Marker]:
+def _markers_in(output: list[int], closes: Sequence[int], markers: Markers, prompt: PromptEnd) -> list[_Marker]:
     """Those that end in the output, in order. One of several tokens can begin in the prompt."""
     reach = max(len(markers.start), len(markers.natural_end)) - 1
-    lead = choice.prompt[-reach:] if reach else []
-    tokens = lead + choice.tokens if lead else choice.tokens
+    lead = list(prompt.last_ids[-reach:]) if reach else []
+    tokens = lead + output if lead else output
     opens = [at - len(lead) for at in occurrences(tokens, markers.start)]
     early_closes = [at - len(lead) for at in occurrences(tokens[: 2 * reach], markers.natural_end) if at < len(lead)]
 

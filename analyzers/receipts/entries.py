@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from markertrace.analyzers.facts.client import Choice, RequestedBudget
+from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.catalog import find
 from markertrace.analyzers.findings.output import TracedOutput
 from markertrace.analyzers.findings.vocabulary import Vocabulary
@@ -45,7 +46,7 @@ def traced_entry(
     trace: Trace,
     judgement: Judgement,
     vocabulary: Vocabulary,
-    requested: RequestedBudget | None = None,
+    requested: SentRequest | None = None,
     *,
     with_output: bool,
 ) -> Entry:

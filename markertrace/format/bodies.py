@@ -28,6 +28,15 @@ _COMMIT_KEYS = {"at", "seen", "tokens"}
 _ONLY_IF_SET = ("suffix", "time", "lead", "turn_after_open", "prefill_only", "masked")
 _COMMIT_VALUES = b"0123456789," + OBSERVATIONS.encode()
 _COMMIT_WITHOUT_VALUES = b'{"at":"seen":"""tokens":[]}'
+#: A request's settings, other than the budget, that can decide a token, and the names that `shaping` lists them by.
+SHAPING_NAMES = {
+    "logit_bias": "bias",
+    "allowed_token_ids": "allowed_ids",
+    "bad_words": "bad_words",
+    "min_tokens": "min_tokens",
+    "structured_outputs": "grammar",
+    "trace_decode_token_ids": "replay",
+}
 
 
 @dataclasses.dataclass(slots=True)

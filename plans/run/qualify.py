@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from markertrace.analyzers.receipts.entry import Entry
-from markertrace.analyzers.verdicts.codes import RECONCILED
+from markertrace.analyzers.verdicts.codes import UNKNOWN
 from markertrace.format.records import NATIVE
 from markertrace.plans.api.client import JsonObject, Reply
 from markertrace.plans.api.endpoint import CHAT, QUERY_S
@@ -19,7 +19,17 @@ from markertrace.plans.recording.sender import Exchange
 from markertrace.plans.run.context import RunContext
 
 #: Findings that fail an attempt although its reply looked right. A tool parser, for one, drops what follows the call.
-DISQUALIFYING = ("missing_stop_token", "force_lost", "budget_not_applied", "budget_not_received")
+DISQUALIFYING = (
+    "missing_stop_token",
+    "unexpected_turn",
+    "budget_not_received",
+    "budget_not_applied",
+    "span_never_opened",
+    "force_lost",
+    "force_against_grammar",
+    "forced_end_lacks_close",
+    "format_not_enforced",
+)
 
 
 @dataclass
@@ -104,7 +114,7 @@ def _findings_by_request(sent: list[Exchange], context: RunContext) -> dict[str,
     answered = [exchange for exchange in sent if exchange.sending.traced and not exchange.replied.problem]
     entries = []
     if answered:
-        entries = [entry for entry in context.reconcile(answered, with_requests=True) if entry.status == RECONCILED]
+        entries = [entry for entry in context.reconcile(answered, with_requests=True) if entry.status != UNKNOWN]
     entries += context.entries_from_trace_alone()
     findings = {}
     for exchange in sent:

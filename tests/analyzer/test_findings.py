@@ -8,6 +8,7 @@ from markertrace.rehearsal.model import write_model
 from tests.traces import IDS, ROLES, compact, findings, traced, verdicts
 
 TWO = {"forced_end": "x1 x2", "natural_end": "x1 x2"}
+HARMONY = {"forced_end": "x1 S x2", "natural_end": "x1 S x2", "budget": 20}
 IN_BOTH_FORMATS = [
     ("r r X! a $", {}, []),
     ("r X a $", {}, []),
@@ -17,8 +18,8 @@ IN_BOTH_FORMATS = [
     ("r X a a O r", {"budget": None}, []),
     ("X! a $", {"budget": 1, "prompt": "O r"}, []),
     ("r r r r r X a $", {}, [("budget_not_applied", 2)]),
-    ("r X O r r r r $", {}, [("budget_not_applied", 5)]),
-    ("r r 0! 0! 0! $!", {}, [("force_lost", 2)]),
+    ("r X O r r r r $", {}, [("budget_not_applied", 5), ("stopped_in_reasoning", 7)]),
+    ("r r 0! 0! 0! $!", {}, [("force_lost", 2), ("stopped_in_reasoning", 5)]),
     ("r X a a X! $", {}, [("repeated_close", 4), ("force_not_due", 4)]),
     ("r X! a $", {}, [("force_not_due", 1)]),
     ("r r X! a $", {"budget": None}, [("force_not_due", 2)]),
@@ -27,13 +28,27 @@ IN_BOTH_FORMATS = [
     ("X! a $", {"prompt": "O r r r"}, [("budget_spent_by_prompt", 0)]),
     ("r r r r", {"budget": None}, [("reasoning_exhausted", 3)]),
     ("r r X! a $ r r", {}, [("post_stop_tail", 5)]),
+    ("r $", {"budget": 20}, [("stopped_in_reasoning", 1)]),
+    ("O r $", {"budget": None, "prompt": "a"}, [("stopped_in_reasoning", 2)]),
+    ("r X a O r $", {}, []),
+    ("r r X! $", {}, [("empty_answer", 3)]),
+    ("r X $", {}, [("empty_answer", 2)]),
+    ("$", {"prompt": "O X"}, [("empty_answer", 0)]),
+    ("$", {"prompt": "O X a"}, []),
+    ("r r X!", {}, [("reasoning_exhausted", 2)]),
+    ("r r r r X a $", {"prompt": "a", "budget": None}, [("repeated_close", 4)]),
+    ("r r r r X a $", {"prompt": "O X"}, [("repeated_close", 4)]),
+    ("a a a a $", {"prompt": "O X"}, []),
+    ("a a a a", {"prompt": "O X"}, []),
+    ("a a a a $", {"prompt": "a"}, []),
+    ("O X a $", {"prompt": "a"}, []),
 ]
 IN_OURS = [
     ("r r X! a $", {"forced_end": "X p p"}, [("forced_sequence_broken", 3)]),
     ("r x1 x1! x2! a $", TWO, [("forced_sequence_broken", 2)]),
     ("r r X! p! p! a $", {"forced_end": "X p p"}, []),
     ("r x1 x2! a $", TWO, []),
-    ("r r X! $", {"forced_end": "X p p"}, []),
+    ("r r X! $", {"forced_end": "X p p"}, [("empty_answer", 3)]),
     ("x2! a $", TWO | {"prompt": "O r x1", "budget": 0}, []),
     ("r T X! a $", {}, [("forced_in_tool_call", 2)]),
     ("T t X! a $", {}, []),
@@ -43,6 +58,27 @@ IN_OURS = [
     ("r X T a t E S a $", {}, [("missing_stop_token", 5)]),
     ("r X T a t $", {}, []),
     ("r r X! a $", {"prompt": "O r S r", "budget": 5}, [("budget_spent_by_prompt", 2)]),
+    ("a $", {"prompt": "O r S r", "budget": None}, []),
+    ("r r r r X a $", {"prompt": "O r X a E S a"}, [("span_never_opened", 0)]),
+    ("r r X! a", {}, [("answer_cut", 3)]),
+    ("r r r r X a $", {"prompt": "a"}, [("span_never_opened", 0)]),
+    ("r T a t $", {"budget": 20}, []),
+    ("r r r r T a", {"budget": None}, [("answer_cut", 5)]),
+    ("r T t X $", {"budget": 20}, []),
+    ("r r p! p! p! p!", {"forced_end": "p p"}, [("forced_end_lacks_close", 2), ("reasoning_exhausted", 5)]),
+    ("r X a $", {"forced_end": "p p"}, []),
+    ("r r p! X! $", {"forced_end": "p X"}, [("empty_answer", 4)]),
+    ("r r X! a S r X a $", {}, [("unexpected_turn", 4), ("repeated_close", 6)]),
+    ("r X a E S r X a $", {}, [("missing_stop_token", 3), ("repeated_close", 6)]),
+    ("r X a S a E S a $", {}, [("unexpected_turn", 3), ("missing_stop_token", 5)]),
+    ("S a O r X a $", {"prompt": "a E"}, []),
+    # Harmony: the close starts a message, and so does a tool call.
+    ("r x1 S x2 a $", HARMONY, []),
+    ("r x1 S p a $", HARMONY, []),
+    ("r x1 S p a x1 S O r x1 S x2 a $", HARMONY, []),
+    ("x2 a $", HARMONY | {"prompt": "a x1 S"}, []),
+    ("r $", HARMONY, [("stopped_in_reasoning", 1)]),
+    ("r x1 S x2 a x1 S x2 a $", HARMONY, [("repeated_close", 5)]),
 ]
 
 

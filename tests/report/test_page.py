@@ -77,7 +77,7 @@ def test_an_unfinished_request_is_not_said_to_have_no_close(page_of):
 def test_forced_tokens_are_marked_without_forced_indices(page_of):
     receipt = traced("r r p! X! $", forced_end="p X").receipt(responses=None)
     receipt["requests"][0]["forced_indices"] = None
-    assert page_of(receipt).kinds_in("strip")[3:] == ["forced", "forced", "answer", "stop"]
+    assert page_of(receipt).kinds_in("strip")[3:] == ["forced", "forced", "finding", "answer", "stop"]
 
 
 @pytest.mark.parametrize("options", [{}, {"responses": None}])
@@ -99,12 +99,12 @@ def test_a_reason_of_the_whole_receipt_outranks_its_requests(page_of):
     [
         ("r r X! a $ a X!", {}, "reasoning reasoning budget forced answer answer stop tail tail-store"),
         ("O r X a $", {"prompt": "a"}, "reasoning reasoning sampled answer answer stop"),
-        ("r r p! X! $", {"forced_end": "p X"}, "reasoning reasoning budget forced forced answer stop"),
-        ("r r 0! $", {}, "reasoning reasoning budget finding lost finding reasoning stop"),
+        ("r r p! X! $", {"forced_end": "p X"}, "reasoning reasoning budget forced forced finding answer stop"),
+        ("r r 0! $", {}, "reasoning reasoning budget finding lost finding finding reasoning stop"),
         (
             "r x1 x2! $",
             dict.fromkeys(("forced_end", "natural_end"), "x1 x2"),
-            "reasoning sampled budget forced answer stop",
+            "reasoning sampled budget forced finding answer stop",
         ),
     ],
 )

@@ -14,6 +14,7 @@ import httpx
 from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.logs import trace_lines
 from markertrace.format import records
+from tests.server.seeded_findings import assert_findings_are_implied
 
 OPEN, CLOSE, END = 258, 259, 257
 #: Makes `logprobs` show each token's logit after the budget: vLLM's own account of a store.
@@ -48,9 +49,8 @@ class Reply:
         assert len(logits) == len(self.tokens(number))
         return [index for index, logit in enumerate(logits) if logit > 1e8]
 
-    def ran_out_before_an_answer(self, number=0):
-        pieces = self._pieces(number)
-        return pieces[-1]["finish_reason"] == "length" and CLOSE not in self.tokens(number)[:-1]
+    def finish_reason(self, number=0):
+        return self._pieces(number)[-1]["finish_reason"]
 
 
 class Client:
@@ -145,10 +145,7 @@ def assert_vllm_agrees(client, replies):
         closes = [index for index, token in enumerate(reply.tokens(number)) if token == CLOSE]
         expected = [(index, "forced" if index in forced else "sampled") for index in closes]
         assert [(close["index"], close["verdict"]) for close in entry["closes"]] == expected
-        found = {finding["code"] for finding in entry["findings"]} - {"post_stop_tail"}
-        assert found == ({"reasoning_exhausted"} if reply.ran_out_before_an_answer(number) else set()), entry[
-            "findings"
-        ]
+        assert_findings_are_implied(entry, reply, number)
     return receipt
 
 

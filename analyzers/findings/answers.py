@@ -1,0 +1,192 @@
+"""Findings about an answer that is missing or cut short. They need no trace."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from markertrace.analyzers.findings.finding import Finding, in_tokens
+from markertrace.analyzers.findings.output import CAPS, STOPS, Output
+from markertrace.analyzers.findings.turns import WIND_UP
+from markertrace.analyzers.findings.vocabulary import Vocabulary
+
+#: Findings that say why a budget did not end the reasoning. With one of these, another budget cannot help.
+_BUDGET_FAILURES = (
+    "budget_not_received",
+    "span_never_opened",
+    "budget_not_applied",
+    "force_lost",
+    "forced_end_lacks_close",
+)
+#: Settings that can favour a stop, or hold a close back.
+_FILTERS = {"bias": "logit_bias", "allowed_ids": "allowed_token_ids", "bad_words": "bad_words"}
+STOP_STRINGS_APPLY = "Stop strings apply to the reasoning too. Take this one out, or cut the answer in the client."
+CHECK_THE_SAMPLING = "Check the chat template, and use the sampling settings that the model's makers recommend."
+
+
+def how_to_leave_room(budget: int | None, found: Collection[str]) -> str:
+    """The next step where reasoning took the room that the answer needed. `found` has the other findings' codes."""
+    if failure := _budget_failure(found):
+        return f"The budget should have ended the reasoning: see {failure}. A lower budget cannot help."
+    if "thinking_switch_ignored" in found:
+        return "The request meant to switch thinking off: see thinking_switch_ignored."
+    if budget is None:
+        return "Set thinking_token_budget to leave room for the answer, raise the cap, or turn thinking off."
+    return "Lower thinking_token_budget or raise the cap, to leave room for the answer. Or turn thinking off."
+
+
+def _budget_failure(found: Collection[str]) -> str | None:
+    return next((code for code in _BUDGET_FAILURES if code in found), None)
+
+
+def _without_filters(output: Output) -> str | None:
+    filters = [setting for name, setting in _FILTERS.items() if name in output.shaping]
+    return f"Send it again without {' and '.join(filters)}, which can favour a marker or a stop." if filters else None
+
+
+def _how_to_leave_room(output: Output, found: Collection[str]) -> str:
+    again = len(output.spans) - 1
+    if again < 1 or output.budget is None or _budget_failure(found):
+        return how_to_leave_room(output.budget, found)
+    reopened = f"The model reopened its reasoning {'once' if again == 1 else f'{again} times'}"
+    cure = _without_filters(output) or "Put a phrase that winds up the reasoning before the close in reasoning_end_str."
+    return f"{reopened}, and the budget starts afresh for each, so a lower one cannot help. {cure}"
+
+
+def reasoning_exhausted(output: Output, found: Collection[str]) -> Iterator[Finding]:
+    if output.ending not in CAPS or not _has_only_reasoned(output, found):
+        return
+    count = len(output.tokens)
+    yield Finding(
+        "reasoning_exhausted",
+        count - 1,
+        f"All {count} tokens that {output.ending} allowed were spent before any answer.",
+        _how_to_leave_room(output, found),
+        {"cap": output.ending, "tokens": count, "budget": output.budget},
+    )
+
+
+def _has_only_reasoned(output: Output, found: Collection[str]) -> bool:
+    choice = output.choice
+    if output.spans:
+        return output.ends_in_reasoning and not output.answer_tokens and not choice.has_tool_calls
+    # With no marker to go by, the parser's word stands, unless another finding says more.
+    is_all_reasoning = bool(choice.reasoning.strip()) and not (choice.content.strip() or choice.has_tool_calls)
+    return is_all_reasoning and "span_never_opened" not in found and "text_split_mismatch" not in found
+
+
+def answer_cut(output: Output, found: Collection[str]) -> Iterator[Finding]:
+    if output.ending not in CAPS or output.places("turn_end"):  # after an end of turn, the answer is whole
+        return
+    reasoning, answer = output.reasoning_tokens, output.answer_tokens
+    if 0 < answer < reasoning:
+        count = len(output.tokens)
+        yield Finding(
+            "answer_cut",
+            count - 1,
+            f"Reasoning took {reasoning} of the {count} tokens that {output.ending} allowed, and left {answer} "
+            "for the answer, which was cut short.",
+            _how_to_leave_room(output, found),
+            {"cap": output.ending, "tokens": count, "reasoning_tokens": reasoning, "answer_tokens": answer},
+        )
+
+
+def stopped_in_reasoning(output: Output, found: Collection[str]) -> Iterator[Finding]:
+    choice = output.choice
+    if output.ending not in STOPS or not output.ends_in_reasoning or output.spans[-1].close is not None:
+        return
+    if output.answer_tokens or choice.has_tool_calls:
+        return
+    if output.prompt.opened_in_earlier_turn and output.spans[-1].first < 0 and not choice.reasoning.strip():
+        return  # the marker is a message's own text, and the model answered without reasoning
+    if failure := _budget_failure(found):
+        about_the_budget = f"The budget should have closed it: see {failure}."
+    else:
+        about_the_budget = "The budget is not the cause."
+    yield Finding(
+        "stopped_in_reasoning",
+        len(output.tokens) - 1,
+        f"{_the_stop(output)} came after {in_tokens(output.reasoning_tokens)} of reasoning, with the span still open, "
+        f"so there is no answer. {about_the_budget}",
+        _about_the_stop(output) or CHECK_THE_SAMPLING,
+        {"ended_by": output.ending, "stop": _stop(output), "budget": output.budget},
+    )
+
+
+def _stop(output: Output) -> int | str | None:
+    return output.tokens[-1] if output.ending == "stop_token" else output.choice.stop_reason
+
+
+def _the_stop(output: Output) -> str:
+    stop = _stop(output)
+    if output.ending == "stop_token":
+        return f"Stop token {stop}"
+    if output.ending == "stop_string":
+        return f"The stop string {stop!r:.60}" if stop else "A stop string"
+    return "A stop"
+
+
+def _about_the_stop(output: Output) -> str | None:
+    """The next step, where the request's own settings may have ended the turn."""
+    if output.ending == "stop_string":
+        return STOP_STRINGS_APPLY
+    stop = output.choice.stop_reason  # vLLM names every stop token but the tokenizer's own
+    if isinstance(stop, int) and stop not in output.roles.get("turn_end", ()):
+        return f"Unless {stop} is meant to end a turn, take it out of stop_token_ids, which apply to the reasoning too."
+    return _without_filters(output)
+
+
+def empty_answer(output: Output, vocabulary: Vocabulary, found: Collection[str]) -> Iterator[Finding]:
+    if output.ending not in STOPS or output.choice.has_tool_calls:
+        return
+    close = _last_close(output)
+    if close is None or not _is_blank(output, vocabulary):
+        return
+    forced = output.was_forced(output.spans[-1]) if output.spans else False
+    how = {True: ", which the budget forced", False: ", which the budget did not force", None: ""}[forced]
+    where = f"the close at index {close}{how}" if close >= 0 else "the prompt's own close"
+    blank = (
+        f", with only {in_tokens(output.answer_tokens)} between that left content blank" if output.answer_tokens else ""
+    )
+    yield Finding(
+        "empty_answer",
+        len(output.tokens) - 1,
+        f"{_the_stop(output)} ended the turn right after {where}{blank}. So there is no answer.",
+        _how_to_get_an_answer(output, found),
+        {"close": close if close >= 0 else None, "forced": forced, "stop": _stop(output)},
+    )
+
+
+def _last_close(output: Output) -> int | None:
+    """The close after which the answer was due. It is negative if it is the prompt's."""
+    if output.spans:
+        return output.spans[-1].close
+    return -1 if output.prompt.since_close == 0 else output.unopened_close
+
+
+def _is_blank(output: Output, vocabulary: Vocabulary) -> bool:
+    """Whether the answer has no tokens, or only such as leave no text."""
+    if not output.answer_tokens:
+        return True
+    choice = output.choice
+    if len(output.spans) != 1 or output.places("tool_start") or output.places("turn_start"):
+        return False
+    answer = output.tokens[output.spans[0].until : output.spoken_until]
+    if vocabulary.knows(answer):
+        text = vocabulary.text(answer)
+        if isinstance(choice.stop_reason, str) and choice.stop_reason:
+            text, _, _ = text.partition(choice.stop_reason)
+        return not text.strip() and not choice.content.strip()
+    return bool(choice.reasoning.strip()) and not choice.content.strip()
+
+
+def _how_to_get_an_answer(output: Output, found: Collection[str]) -> str:
+    if output.ending == "stop_string":
+        return "Take that stop string out: it matches before the answer has begun."
+    if advice := _about_the_stop(output):
+        return advice
+    for code in ("budget_spent_by_prompt", "force_not_due"):
+        if code in found:
+            return f"The reasoning was closed too early: see {code}."
+    if output.spans and output.due(output.spans[-1]) and output.was_forced(output.spans[-1]) is not False:
+        return WIND_UP
+    return f"The model may have answered inside its reasoning. {CHECK_THE_SAMPLING}"

@@ -35,6 +35,10 @@ def register() -> None:
     WorkerWrapperBase.init_device = init_device
     os.environ[_RAY_PREFIXES] = ",".join(filter(None, (os.environ.get(_RAY_PREFIXES), "MARKERTRACE")))
 
+    from markertrace.runtime_patches.frontend import hooks, recorder
+
+    hooks.subscribe("the server's record", recorder.recorder_for)
+
 
 def is_registered() -> bool:
     from vllm.v1.worker.worker_base import WorkerWrapperBase

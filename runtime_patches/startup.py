@@ -12,6 +12,7 @@ from markertrace.format.header import COPIED, MAPPED, Build
 from markertrace.runtime_patches.patches.provenance import describe_installed_build
 from markertrace.runtime_patches.runners import refusals, v2_hooks
 from markertrace.runtime_patches.runners.refusals import say
+from markertrace.runtime_patches.tracer.disclosure import Disclosure
 from markertrace.runtime_patches.tracer.header import header_of, markers_of, shape_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.settings import StepPath, TracerSettings, why_not_mapped
@@ -63,11 +64,12 @@ def _start_sampling_rank(worker: Any, settings: TracerSettings, build: Build) ->
     path = StepPath(receipt.launches, wanted.ring)
     if path != wanted:
         say(f"{rank}: using plain launches, which are as exact and slower, as {receipt.marker.why_not_direct}.")
-    header = header_of(worker, build, receipt.device, receipt.summary(), settings.detail, path)
+    header = header_of(worker, build, receipt.device, receipt.summary(), settings, path)
     if not log.announce(receipt.to_json(), header.to_json()):
         say(f"{rank}: the trace cannot be written. Requests will be unknown until there is room.")
     say(f"{rank}: {receipt.headline}. Tracing to {settings.folder or 'standard output'}.")
-    v2_hooks.install(worker, markers, shape, log, settings.detail == "steps", path)
+    disclosure = Disclosure(settings.markers_only, header.roles)
+    v2_hooks.install(worker, markers, shape, log, settings.detail == "steps", path, disclosure)
 
 
 def _safe_ring(wanted: str, device: Any, rank: str) -> str:

@@ -13,14 +13,20 @@ from typing import Any
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.builds.comparison import why_unrecognised
 from markertrace.runtime_patches.builds.releases import FRONT_END
-from markertrace.runtime_patches.frontend.outputs import Listener, Outputs
+from markertrace.runtime_patches.frontend.outputs import Listener, Outputs, guarded
 from markertrace.runtime_patches.runners.refusals import say
+from markertrace.runtime_patches.tracer.stop_ids import note_stale_stop_ids
 
 #: Makes a feature's listener for a new AsyncLLM or LLMEngine, or None to pass over that engine.
 #: It may raise Refused to stop the start. Any other exception only turns its feature off.
 ListenerFactory = Callable[[Any], Listener | None]
 
 _factories: dict[str, ListenerFactory] = {}
+
+
+class _StopIdNoter(Listener):
+    def admitted(self, state: Any, params: Any) -> None:
+        note_stale_stop_ids(params)
 
 
 def subscribe(feature: str, factory: ListenerFactory) -> None:
@@ -66,7 +72,8 @@ def _attach(engine: Any) -> None:
     if differences := why_unrecognised(FRONT_END):
         _go_without(list(_factories), f"this vLLM's front end is not recognised: {differences}.")
         return
-    listeners = []
+    is_in_process = type(engine.engine_core).__name__ == "InprocClient"
+    listeners: list[Listener] = [_StopIdNoter()] if is_in_process else []
     for feature, factory in _factories.items():
         try:
             if listener := factory(engine):
@@ -95,27 +102,27 @@ def _hook_outputs() -> None:
     def add_request(processor: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         result = add(processor, request, *args, **kwargs)
         if outputs := _outputs_of(processor):
-            outputs.guarded(outputs.admit, processor, request)
+            guarded(outputs.admit, processor, request)
         return result
 
     @functools.wraps(new_completion)
     def new_completion_output(state: Any, token_ids: Any, finish_reason: Any, stop_reason: Any) -> Any:
         completion = new_completion(state, token_ids, finish_reason, stop_reason)
         if finish_reason is not None and (outputs := _outputs_of(state)):
-            outputs.guarded(outputs.complete, state, completion)
+            guarded(outputs.complete, state, completion)
         return completion
 
     @functools.wraps(release)
     def finish_request(processor: Any, req_state: Any, *args: Any, **kwargs: Any) -> Any:
         if outputs := _outputs_of(processor):
-            outputs.guarded(outputs.release, req_state)
+            guarded(outputs.release, req_state)
         return release(processor, req_state, *args, **kwargs)
 
     @functools.wraps(abort)
     def abort_requests(processor: Any, *args: Any, **kwargs: Any) -> Any:
         worker_ids = abort(processor, *args, **kwargs)
         if outputs := _outputs_of(processor):
-            outputs.guarded(outputs.abort, worker_ids)
+            guarded(outputs.abort, worker_ids)
         return worker_ids
 
     OutputProcessor.add_request = add_request

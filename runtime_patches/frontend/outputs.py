@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from markertrace.runtime_patches.runners.refusals import say
+from markertrace.runtime_patches.runners.faults import report_fault
 
 ABORT, ERROR = "abort", "error"
 
@@ -39,6 +38,14 @@ class Listener:
         """Called after `finished` with each final CompletionOutput. An offline abort has none, and verl's has two."""
 
 
+def guarded(call: Callable[..., None], *args: Any) -> None:
+    """An exception would end vLLM's output handler, so it is only reported."""
+    try:
+        call(*args)
+    except Exception as error:
+        report_fault(call.__qualname__, error)
+
+
 class _Ending(NamedTuple):
     finish_reason: str
     stop_reason: int | str | None
@@ -59,20 +66,6 @@ class Outputs:
     def __init__(self, listeners: Sequence[Listener]) -> None:
         self._listeners = listeners
         self._followed: dict[str, _Followed] = {}
-        self._faults_said: set[tuple[str, type]] = set()
-
-    def guarded(self, call: Callable[..., None], *args: Any) -> None:
-        """An exception here would end vLLM's output handler, so it is only reported, and once for each kind."""
-        try:
-            call(*args)
-        except Exception as error:
-            fault = call.__qualname__, type(error)
-            if fault not in self._faults_said:
-                self._faults_said.add(fault)
-                # The exception's own message is left out, as it could quote a user's text.
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                where = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
-                say(f"{call.__qualname__} failed ({where}). Requests are served as usual. Report this with the log.")
 
     def admit(self, processor: Any, request: Any) -> None:
         state, params = processor.request_states.get(request.request_id), request.sampling_params
@@ -83,7 +76,7 @@ class Outputs:
         self._followed[request.request_id] = _Followed(state, params, state.prompt_len)
         state.markertrace_outputs = self
         for listener in self._listeners:
-            self.guarded(listener.admitted, state, params)
+            guarded(listener.admitted, state, params)
 
     def complete(self, state: Any, completion: Any) -> None:
         """vLLM made a CompletionOutput that has a finish reason."""
@@ -95,7 +88,7 @@ class Outputs:
                 return
             self._finish(followed, ending)
         for listener in self._listeners:
-            self.guarded(listener.returned, state, completion)
+            guarded(listener.returned, state, completion)
 
     def release(self, state: Any) -> None:
         """vLLM is done with the request. Streaming input can end so, after its last output."""
@@ -123,4 +116,4 @@ class Outputs:
             prompt_grew=state.prompt_len != followed.prompt_length,
         )
         for listener in self._listeners:
-            self.guarded(listener.finished, state, output)
+            guarded(listener.finished, state, output)

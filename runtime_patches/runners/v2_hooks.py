@@ -7,25 +7,28 @@ from typing import Any
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.refusals import check_samplers, check_warm_up, errors_said
 from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
+from markertrace.runtime_patches.tracer.disclosure import Disclosure
+from markertrace.runtime_patches.tracer.exits import once_or_at_exit
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
+from markertrace.runtime_patches.tracer.requests import ids_are_randomised
 from markertrace.runtime_patches.tracer.settings import StepPath
 
 
-def install(worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_step: bool, path: StepPath) -> None:
+def install(
+    worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_step: bool, path: StepPath, disclosure: Disclosure
+) -> None:
     """The tracer is made when the model has loaded: outside sleep mode's pool, and before the cache is sized."""
     load_model = worker.load_model
 
     def load_then_trace(*args: Any, **kwargs: Any) -> None:
-        from vllm import envs
-
         worker.load_model = load_model
         load_model(*args, **kwargs)
         runner = worker.model_runner
         with errors_said():
             check_samplers(runner)
-        tracer = V2Tracer(runner.sampler, markers, shape, log, every_step, path)
-        tracer.ids_are_randomised = not getattr(envs, "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", False)
+        tracer = V2Tracer(runner.sampler, markers, shape, log, every_step, path, disclosure)
+        tracer.ids_are_randomised = ids_are_randomised()
         tracer.writer.start()
         _trace_steps(runner, tracer)
         _trace_requests_after_warm_up(worker, tracer)
@@ -35,6 +38,7 @@ def install(worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_st
 
 def _trace_steps(runner: Any, tracer: V2Tracer) -> None:
     sample, commit, shutdown = runner.sample, runner.postprocess_sampled, runner.shutdown
+    stop_writer = once_or_at_exit(tracer.writer.stop)  # some releases never shut an in-process engine down
 
     def traced_sample(hidden_states: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
         tracer.begin_step(input_batch.req_ids)
@@ -46,8 +50,10 @@ def _trace_steps(runner: Any, tracer: V2Tracer) -> None:
         return result
 
     def traced_shutdown() -> None:
-        tracer.writer.stop()
-        shutdown()
+        try:
+            shutdown()  # it waits for the device, so the last slabs arrive
+        finally:
+            stop_writer()
 
     runner.sample, runner.postprocess_sampled, runner.shutdown = traced_sample, traced_commit, traced_shutdown
 

@@ -11,6 +11,7 @@ import torch
 
 from markertrace.format.header import DIRECT, MAPPED, Markers
 from markertrace.runtime_patches.runners.v2_observer import Observer
+from markertrace.runtime_patches.tracer.disclosure import FULL_DISCLOSURE, Disclosure
 from markertrace.runtime_patches.tracer.launchers import DirectLauncher, PlainLauncher
 from markertrace.runtime_patches.tracer.layout import BYPASSED, FIELDS, SKIPPED, Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
@@ -42,11 +43,12 @@ class V2Tracer(Tracer):
         log: TraceLog,
         every_step: bool = False,
         path: StepPath = PLAIN_PATH,
+        disclosure: Disclosure = FULL_DISCLOSURE,
     ) -> None:
         self._states = sampler.req_states
         self._budget_state = sampler.thinking_budget_state
         device = self._states.device
-        super().__init__(Ring(shape, pinned=device.type == "cuda"), markers, log, every_step)
+        super().__init__(Ring(shape, pinned=device.type == "cuda"), markers, log, every_step, disclosure)
         self._batch: Iterable[str] = ()
         self._budget_was_launched = False
         self._budget_module: Any = importlib.import_module(BUDGET_MODULE)

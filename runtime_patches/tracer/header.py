@@ -7,7 +7,7 @@ from typing import Any
 from markertrace.format.header import Build, Device, Header, Markers, SelftestSummary, Topology
 from markertrace.format.roles import roles_in
 from markertrace.runtime_patches.tracer.layout import Shape
-from markertrace.runtime_patches.tracer.settings import StepPath
+from markertrace.runtime_patches.tracer.settings import StepPath, TracerSettings
 
 
 def markers_of(config: Any) -> Markers:
@@ -22,7 +22,7 @@ def shape_of(runner: Any) -> Shape:
 
 
 def header_of(
-    worker: Any, build: Build, device: Device, selftest: SelftestSummary, detail: str, path: StepPath
+    worker: Any, build: Build, device: Device, selftest: SelftestSummary, settings: TracerSettings, path: StepPath
 ) -> Header:
     config = worker.vllm_config
     parallel, model = config.parallel_config, config.model_config
@@ -42,9 +42,10 @@ def header_of(
         ),
         markers=markers_of(config),
         shaping=_shaping(config),
-        roles=_roles(model),
+        roles=roles_of(model),
         device=device,
-        detail=detail,
+        detail=settings.detail,
+        tokens=settings.tokens,
         launches=path.launches,
         ring=path.ring,
         selftest=selftest,
@@ -65,7 +66,7 @@ def _shaping(config: Any) -> list[str]:
     return [name for name, value in present.items() if value]
 
 
-def _roles(model: Any) -> dict[str, list[int]]:
+def roles_of(model: Any) -> dict[str, list[int]]:
     from vllm.tokenizers import cached_tokenizer_from_config
 
     try:

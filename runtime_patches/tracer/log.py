@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from markertrace.format import records
-from markertrace.format.bodies import KIND_OF_TYPE, Commit, RecordBody
+from markertrace.format.bodies import KIND_OF_TYPE, Commit, MaskedCommit, RecordBody
 from markertrace.format.header import Dropped
 from markertrace.runtime_patches.tracer.encoding import encode, encode_tokens
 from markertrace.runtime_patches.tracer.requests import Request
@@ -43,12 +43,16 @@ class TraceLog:
         self.flush()
         return not self._lines_dropped
 
-    def write(self, request: Request, body: RecordBody) -> None:
+    def write(self, request: Request, body: RecordBody | MaskedCommit) -> None:
         self._write_text(request, KIND_OF_TYPE[type(body)], encode(body.to_json()))
 
     def write_commit(self, request: Request, position: int, observations: str, packed_tokens: bytes) -> None:
         """Like `write` with a `Commit`, but it makes no Python object of a token."""
         self._write_text(request, _COMMIT, Commit.encode(position, observations, encode_tokens(packed_tokens)))
+
+    def tidy(self) -> None:
+        """Call before each round's records, as it may end the file, and the next one needs a header."""
+        self._sink.tidy()
 
     def flush(self, requests_dropped: int = 0) -> None:
         counts = Dropped(requests_dropped, self._lines_dropped)

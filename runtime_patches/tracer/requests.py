@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from markertrace.runtime_patches.tracer.disclosure import Mask
 
 #: The `end_slab` of a tenure that has not ended.
 STILL_RUNNING = 1 << 62
 #: What a queued request holds besides its prompt, in tokens' worth of memory.
 _QUEUED_OVERHEAD = 2000
+#: vLLM makes the client's id unique by appending this.
+_RANDOM_SUFFIX = re.compile(r"-([0-9a-f]{8})\Z")
+
+
+def ids_are_randomised() -> bool:
+    from vllm import envs
+
+    return not getattr(envs, "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", False)
+
+
+def split_worker_id(worker_id: str, is_randomised: bool) -> tuple[str, str | None]:
+    """The id before vLLM made it unique, and the random suffix."""
+    found = _RANDOM_SUFFIX.search(worker_id) if is_randomised else None
+    return (worker_id[: found.start()], found[1]) if found else (worker_id, None)
 
 
 @dataclass(slots=True, eq=False)
@@ -19,11 +36,14 @@ class Request:
     client_id: str
     serial: int
     prompt_length: int
+    suffix: str | None = None
+    time: int | None = None  # of its first admission
     # The worker's thread only.
     tenure: SlotTenure | None = None
     given_up: bool = False
     # The writer's thread only.
     name: str = ""  # as records spell it
+    mask: Mask | None = None  # under MARKERTRACE_TOKENS=markers
     tenure_being_written: SlotTenure | None = None
     next_piece: int = 0
     steps: int = 0
@@ -48,6 +68,7 @@ class SlotTenure:
     max_length: int  # read for each request, as vLLM may shrink it to fit memory after the header is out
     end_slab: int = STILL_RUNNING
     known_length: int = 0  # the writer's: the request's length after the last slab read
+    lead: Sequence[int] = ()  # the writer's, for a mask: the prefill's last ids, where they begin a marker
 
     @property
     def queued_size(self) -> int:

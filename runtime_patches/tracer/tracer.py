@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from markertrace.format.header import Markers
+from markertrace.runtime_patches.tracer.disclosure import Disclosure
 from markertrace.runtime_patches.tracer.log import TraceLog
-from markertrace.runtime_patches.tracer.requests import STILL_RUNNING, Request, RequestEnd, SlotTenure
+from markertrace.runtime_patches.tracer.requests import STILL_RUNNING, Request, RequestEnd, SlotTenure, split_worker_id
 from markertrace.runtime_patches.tracer.ring import Ring
 from markertrace.runtime_patches.tracer.writer import Writer
 
 OVERFLOW = "overflow: the writer fell behind"
-#: vLLM makes the client's id unique by appending this.
-_RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
 
 
 class Placement(NamedTuple):
@@ -33,9 +32,10 @@ class Tracer(ABC):
     A subclass for each runner says where a request was placed, and puts a slab in the ring for each request of a step.
     """
 
-    def __init__(self, ring: Ring, markers: Markers, log: TraceLog, every_step: bool) -> None:
+    def __init__(self, ring: Ring, markers: Markers, log: TraceLog, every_step: bool, disclosure: Disclosure) -> None:
         self.ring = ring
-        self.writer = Writer(ring, markers, log, every_step)
+        self.writer = Writer(ring, markers, log, every_step, disclosure)
+        self._disclosure = disclosure
         self.ids_are_randomised = True
         self.first_fault = ""  # kept even if it touched no known request, as in warm-up
         self._requests: dict[str, Request] = {}
@@ -60,7 +60,7 @@ class Tracer(ABC):
                 self.writer.inbox.append(RequestEnd(request, self.ring.head))
 
     def fault(self, worker_ids: Iterable[str], when: str, error: Exception) -> None:
-        cause = f"fault {when}: {error!r}"
+        cause = self._disclosure.fault(when, error)
         self.first_fault = self.first_fault or cause
         self.give_up(worker_ids, cause)
 
@@ -79,8 +79,9 @@ class Tracer(ABC):
     def _admit(self, worker_id: str, prefill: list[int], params: Any) -> None:
         request = self._requests.get(worker_id)
         if request is None:
-            client_id = _RANDOM_SUFFIX.sub("", worker_id) if self.ids_are_randomised else worker_id
-            request = self._requests[worker_id] = Request(client_id, next(self._serials), prompt_length=0)
+            client_id, suffix = split_worker_id(worker_id, self.ids_are_randomised)
+            request = Request(client_id, next(self._serials), prompt_length=0, suffix=suffix, time=int(time.time()))
+            self._requests[worker_id] = request
         slot, prompt_length, max_length = self.placement(worker_id)
         self._end_tenure(self._tenure_of_slot.pop(slot, None))
         self._end_tenure(request.tenure)

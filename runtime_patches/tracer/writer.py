@@ -10,7 +10,8 @@ from markertrace.format.bodies import End, Lost, Resume
 from markertrace.format.header import Markers
 from markertrace.format.names import request_name
 from markertrace.runtime_patches.tracer.collate import Collated, collate
-from markertrace.runtime_patches.tracer.describe import describe_request
+from markertrace.runtime_patches.tracer.describe import describe_request, lead_before
+from markertrace.runtime_patches.tracer.disclosure import Disclosure, Mask
 from markertrace.runtime_patches.tracer.layout import WORD_BYTES
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.pacing import Pacer, period_for, until_next_round
@@ -20,6 +21,7 @@ from markertrace.runtime_patches.tracer.ring import Ring
 TOKENS_IN_A_PIECE = 100  # fits one line, with six-digit ids
 _PIECE_BYTES = TOKENS_IN_A_PIECE * WORD_BYTES
 #: Tokens that do not fill a piece are written once their request is idle for this long, or they are this old.
+#: They are written sooner when the whole engine is idle.
 MAX_IDLE_S = 3.0
 MAX_HOLD_S = 30.0
 SWEEP_EVERY_S = 1.0
@@ -33,8 +35,9 @@ MAX_CAUSE = 300
 class Writer:
     """Works in rounds. Each reads what has arrived in the ring and the inbox, and writes the records that are due."""
 
-    def __init__(self, ring: Ring, markers: Markers, log: TraceLog, every_step: bool) -> None:
+    def __init__(self, ring: Ring, markers: Markers, log: TraceLog, every_step: bool, disclosure: Disclosure) -> None:
         self._ring, self._markers, self._log, self._every_step = ring, markers, log, every_step
+        self._disclosure = disclosure
         self.inbox: deque[SlotTenure | RequestEnd] = deque()
         self.requests_dropped = 0  # moved by the worker's thread
         self._size_offered = 0  # moved by the worker's thread
@@ -42,6 +45,7 @@ class Writer:
         self._tenures: list[SlotTenure] = []
         self._ends: deque[RequestEnd] = deque()
         self._round_time = self._sweep_time = time.monotonic()
+        self._head_at_last_round = 0
         self._pacer = Pacer()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="markertrace-writer", daemon=True)
@@ -78,7 +82,12 @@ class Writer:
         """One round. With `everything`, no token is held back for a fuller piece."""
         self._round_time = time.monotonic()
         self._pacer.begin_turn()
+        # An in-process engine tells its workers of an end only at its next step, which may never come.
+        head = self._ring.head
+        is_idle, self._head_at_last_round = self._ring.tail == head == self._head_at_last_round, head
+        everything = everything or is_idle
         try:
+            self._log.tidy()
             self._read_slabs()
             if self._ring.tail % self._ring.capacity == 0:  # a read stops at the buffer's end
                 self._read_slabs()
@@ -88,7 +97,7 @@ class Writer:
         except Exception as error:
             for tenure in self._tenures:
                 tenure.request.held_tokens, tenure.request.held_observations = b"", ""
-                self._close(tenure.request, f"fault in the writer: {error!r}")
+                self._close(tenure.request, self._disclosure.fault("in the writer", error))
         self._pacer.pause_if_due()
         self._log.flush(self.requests_dropped)
 
@@ -113,13 +122,22 @@ class Writer:
         self._size_taken += tenure.queued_size
         self._tenures.append(tenure)
         tenure.known_length = tenure.prefill_length
-        if not request.name:
-            request.name, request.length = request_name(request.client_id), request.prompt_length
-            try:
-                self._log.write(request, describe_request(tenure, self._markers, self._pacer))
-            except Exception as error:
-                self._close(request, f"fault while describing it: {error!r}")
+        try:
+            if not request.name:
+                request.name, request.length = request_name(request.client_id), request.prompt_length
+                self._describe(tenure)
+            if request.mask:
+                tenure.lead = lead_before(tenure.prefill, tenure.prefill_length, self._markers)
+        except Exception as error:
+            self._close(request, self._disclosure.fault("while describing it", error))
         tenure.prefill, tenure.params = (), None
+
+    def _describe(self, tenure: SlotTenure) -> None:
+        request, disclosure = tenure.request, self._disclosure
+        settings = describe_request(tenure, self._markers, disclosure, self._pacer)
+        if disclosure.markers_only:
+            request.mask = Mask(self._markers, settings.stop_ids, disclosure.roles, start=settings.prompt_length)
+        self._log.write(request, settings)
 
     def _take(self, collated: Collated) -> None:
         """Give each request its part. This loop runs for every live request in every round."""
@@ -136,7 +154,8 @@ class Writer:
                 self._close(request, "its length changed outside the steps that were observed")
                 continue
             if first_store < end_store:
-                self._log.write(request, collated.stores(part, request.steps))
+                stores = collated.stores(part, request.steps)
+                self._log.write(request, request.mask.stores(stores) if request.mask else stores)
             if self._every_step:
                 self._log.write(request, collated.steps(part, request.steps))
             if not request.held_tokens:
@@ -156,12 +175,18 @@ class Writer:
         if request.tenure_being_written or tenure.prefill_length != request.prompt_length:
             self._write_held(request)
             self._log.write(request, Resume(tenure.prefill_length))
+        if request.mask:
+            request.mask.go_on_after(tenure.lead)
         request.tenure_being_written = tenure
 
     def _write_piece(self, request: Request) -> None:
         tokens, observations = request.held_tokens, request.held_observations
         position = request.length - len(observations)
-        self._log.write_commit(request, position, observations[:TOKENS_IN_A_PIECE], tokens[:_PIECE_BYTES])
+        seen, piece = observations[:TOKENS_IN_A_PIECE], tokens[:_PIECE_BYTES]
+        if request.mask:
+            self._log.write(request, request.mask.commit(position, seen, memoryview(piece).cast("i")))
+        else:
+            self._log.write_commit(request, position, seen, piece)
         request.held_tokens, request.held_observations = tokens[_PIECE_BYTES:], observations[TOKENS_IN_A_PIECE:]
         request.held_since = self._round_time
 
@@ -191,5 +216,6 @@ class Writer:
         if request.closed or not request.name:
             return
         self._write_held(request)
-        self._log.write(request, Lost(cause[:MAX_CAUSE]) if cause else End(request.length, request.steps))
+        steps = None if self._disclosure.markers_only else request.steps
+        self._log.write(request, Lost(cause[:MAX_CAUSE]) if cause else End(request.length, steps))
         request.closed, request.tenure_being_written = True, None

@@ -131,7 +131,7 @@ def test_a_feature_that_cannot_start_leaves_the_others_on(heard, monkeypatch, ca
 
     monkeypatch.setattr(hooks, "_factories", {"one": refuse, "another": lambda engine: heard})
     front = FrontEnd()
-    hooks._attach(SimpleNamespace(output_processor=front.processor))
+    hooks._attach(SimpleNamespace(output_processor=front.processor, engine_core=None))
     front.add("a")
     assert heard.admissions == 1
     assert "Going on without one: There is no room." in capfd.readouterr().err
@@ -143,7 +143,7 @@ def test_an_unrecognised_front_end_is_left_alone_with_one_warning(heard, monkeyp
     monkeypatch.setattr(comparison, "installed_reader", lambda: folder_reader(site))
     monkeypatch.setattr(hooks, "_factories", {"one": lambda engine: heard, "another": lambda engine: heard})
     front = FrontEnd()
-    hooks._attach(SimpleNamespace(output_processor=front.processor))
+    hooks._attach(SimpleNamespace(output_processor=front.processor, engine_core=None))
     front.add("a")
     (warning,) = capfd.readouterr().err.splitlines()
     assert heard.admissions == 0

@@ -59,6 +59,11 @@ def test_a_tracer_that_faults_in_warm_up_stops_the_server(tiny, tmp_path):
         ({"MARKERTRACE_DIR": ".", "MARKERTRACE_MAX_BYTES": "lots"}, 2, "500M"),
         ({"MARKERTRACE_LAUNCHES": "fast"}, 2, "direct or plain"),
         ({"MARKERTRACE_RING": "1"}, 2, "copied or mapped"),
+        ({"MARKERTRACE_TOKENS": "none"}, 2, "all or markers"),
+        ({"MARKERTRACE_TOKENS": "markers", "MARKERTRACE_DETAIL": "steps"}, 2, "Unset one of them"),
+        ({"MARKERTRACE_MAX_AGE": "24h"}, 2, "MARKERTRACE_DIR. Set that too"),
+        ({"MARKERTRACE_DIR": ".", "MARKERTRACE_MAX_AGE": "24"}, 2, "such as 30m or 24h"),
+        ({"MARKERTRACE_DIR": ".", "MARKERTRACE_MAX_AGE": "0h"}, 2, "above 0"),
     ],
 )
 def test_serve_refuses_what_would_not_trace(env, code, said):

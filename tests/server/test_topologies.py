@@ -6,6 +6,7 @@ import json
 import pytest
 
 from markertrace.analyzers.logs import server_starts
+from markertrace.format import records
 from markertrace.rehearsal.model import alphabet, path, write_model
 from markertrace.rehearsal.server import CpuServer
 from tests.conftest import ROOT
@@ -29,8 +30,8 @@ def test_with_sharded_sampling_only_the_owner_sees_the_store(tiny, tmp_path):
         client = Client(server, tmp_path / "trace")
         receipt = assert_vllm_agrees(client, client.ask_all(SHORT * 2))
     assert {tuple(owners(entry)) for entry in receipt["requests"] if entry["closes"]} == {(0,), (1,)}
-    assert len(list((tmp_path / "trace").iterdir())) == 2
-    assert b"MARKERTRACE/" not in server.log.read_bytes()
+    assert sorted("api" in file.name for file in (tmp_path / "trace").iterdir()) == [False, False, True]
+    assert not any(sentinel in server.log.read_bytes() for sentinel in records.SENTINELS)
 
 
 def test_in_process_with_no_drafts_a_forced_phrase_and_a_mapped_ring(tmp_path):

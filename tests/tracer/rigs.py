@@ -5,8 +5,11 @@ import json
 import torch
 
 from markertrace.analyzers.analysis import analyze
+from markertrace.analyzers.logs import trace_lines
+from markertrace.format import records
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
+from markertrace.runtime_patches.tracer.disclosure import FULL_DISCLOSURE
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH
 from markertrace.selftests.rig import Rig
@@ -17,11 +20,22 @@ MARKERS = Markers((OPEN,), (CLOSE,), (CLOSE,))
 
 
 class Traced:
-    def __init__(self, device, folder, markers=MARKERS, vocabulary=256, every_step=False, path=DEFAULT_PATH):
+    def __init__(
+        self,
+        device,
+        folder,
+        markers=MARKERS,
+        vocabulary=256,
+        every_step=False,
+        path=DEFAULT_PATH,
+        disclosure=FULL_DISCLOSURE,
+    ):
         self.folder, self.device = folder, device
         self.rig = Rig(device, markers, Shape(4, 4, vocabulary, 512))
         self.log = rig_log(folder / "trace", markers, device.type)
-        self.tracer = self.rig.tracer = V2Tracer(self.rig.sampler, markers, self.rig.shape, self.log, every_step, path)
+        self.tracer = self.rig.tracer = V2Tracer(
+            self.rig.sampler, markers, self.rig.shape, self.log, every_step, path, disclosure
+        )
         self.prompts, self.outputs = {}, {}
 
     def add(self, name, budget, prompt=(OPEN, R), **settings):
@@ -39,6 +53,11 @@ class Traced:
         logits = self.logits(len(names) * (drafts + 1)) if logits is None else logits.to(self.device)
         for name, tokens in self.rig.step(dict.fromkeys(names, [R] * drafts), logits).items():
             self.outputs[name] += tokens
+
+    def logged(self, name, kind):
+        """The JSON of a request's records of one kind, as far as they are written."""
+        found = map(records.parse, trace_lines(self.folder / "trace"))
+        return [json.loads(record.body) for record in found if (record.request, record.kind) == (name, kind)]
 
     def entries(self):
         """Ends every request as an abort, and has the analyzer judge them."""

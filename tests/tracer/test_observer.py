@@ -15,6 +15,7 @@ from markertrace.format import records
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_observer import scratch_stride
 from markertrace.runtime_patches.tracer.describe import _last_position, describe_request
+from markertrace.runtime_patches.tracer.disclosure import Disclosure
 from markertrace.runtime_patches.tracer.pacing import Pacer
 from markertrace.runtime_patches.tracer.requests import Request, SlotTenure
 from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH, PLAIN_PATH, StepPath
@@ -162,7 +163,7 @@ def test_a_prompt_is_described_alike_as_a_list_or_as_vllms_array_however_long(de
 
     def described(prefill):
         tenure = SlotTenure(Request("id", 1, len(prompt)), 0, 0, len(prefill), prefill, SamplingParams(), 1 << 20)
-        settings = describe_request(tenure, MARKERS, Pacer())
+        settings = describe_request(tenure, MARKERS, Disclosure(), Pacer())
         return settings.prompt_digest, settings.last_open, settings.last_close
 
     expected = (hashlib.sha256(struct.pack(f"<{len(prompt)}I", *prompt)).hexdigest()[:32], len(prompt) - 3, -1)

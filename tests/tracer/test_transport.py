@@ -204,6 +204,17 @@ def test_a_long_request_is_written_before_it_ends(device, tmp_path):
     ]
 
 
+def test_an_idle_engines_last_tokens_are_written_though_no_end_has_come(device, tmp_path):
+    traced = Traced(device, tmp_path)
+    traced.add("a", None)
+    for _ in range(2):
+        traced.step("a")
+        traced.tracer.writer.drain()
+    assert traced.logged("a", "commit") == []
+    traced.tracer.writer.drain()
+    assert [commit["tokens"] for commit in traced.logged("a", "commit")] == [traced.outputs["a"]]
+
+
 @pytest.mark.parametrize("size", [0, 700, 801, 802, 803, 5000])
 def test_any_record_fits_in_short_lines_and_comes_back_whole(size):
     body = b"x y " * (size // 4) + b"z" * (size % 4)

@@ -21,7 +21,7 @@ from markertrace.analyzers.findings.finding import CODES
 from markertrace.analyzers.findings.vocabulary import FAMILIES
 from markertrace.analyzers.receipts.receipt import Receipt
 from markertrace.analyzers.receipts.table import render_receipt
-from markertrace.analyzers.verdicts.codes import UNKNOWN, Code
+from markertrace.analyzers.verdicts.codes import RECONCILED, UNKNOWN, Code
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new, write_new
 from markertrace.text import printable
@@ -35,15 +35,22 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     summary = __doc__.splitlines()[0]
     parser = argparse.ArgumentParser(prog=prog, description=summary, epilog=_EXITS, allow_abbrev=False)
     files = {
-        "--logs": "worker logs: files, folders, or - for standard input",
-        "--response": "API responses with token ids; without any, the traces are summarised, as not reconciled",
+        "--logs": "the server's logs: files, folders, or - for standard input",
+        "--response": "API responses; without any, every request in the logs is judged",
         "--startup-logs": "logs that hold the selftest receipts, if --logs does not",
         "--request": "the request bodies, in the responses' order, for budget_not_received",
     }
     for flag, text in files.items():
         parser.add_argument(flag, nargs="+", action="extend", required=flag == "--logs", metavar="F", help=text)
     add = parser.add_argument
-    add("--rules", metavar="R", help="exact or stop-aware, with or without /1 (default: by the trace's format)")
+    add("--id", nargs="+", action="extend", metavar="ID", help="only the requests with these response or request ids")
+    add("--since", metavar="T", help="only the requests from then on: an age such as 1h or 30m, or an ISO time")
+    add("--until", metavar="T", help="only the requests up to then")
+    add(
+        "--rules",
+        metavar="R",
+        help="exact or stop-aware, or a version such as stop-aware/1 (default: by the trace's format)",
+    )
     add("--planned-rules", metavar="R", help="the rules that a plan froze; any others make a re-analysis")
     add("--ranks", nargs="+", metavar="N", help="for marker-trace/v1: a count, or a list such as 0,1 (default: 0,1)")
     add("--tokenizer", metavar="T", help="a tokenizer.json, its folder or a model's name, for text_split_mismatch")
@@ -112,6 +119,9 @@ def _analyze(options: argparse.Namespace) -> Receipt:
             ranks=_ranks(options.ranks),
             tokenizer=options.tokenizer,
             family=options.family,
+            ids=options.id,
+            since=options.since,
+            until=options.until,
             progress=progress.show if sys.stderr.isatty() else None,
         )
     finally:
@@ -130,8 +140,10 @@ def _write(receipt: Receipt, options: argparse.Namespace) -> None:
     sys.stdout.flush()
 
 
-def _has_failed(receipt: Receipt) -> bool:
-    """In a summary of traces alone, rotation always leaves a few requests cut, and that is no failure."""
+def _has_failed(receipt: Receipt, has_responses: bool) -> bool:
+    """A log alone always has a few requests in flight or cut by rotation, and that is no failure."""
+    if has_responses:
+        return receipt.status != RECONCILED
     summary = receipt.head["summary"]
     all_are_unknown = summary["requests"][UNKNOWN] == len(receipt)
     return receipt.status == UNKNOWN or all_are_unknown or Code.SELFTEST_FAILED in summary["reasons"]
@@ -145,7 +157,7 @@ def _run(options: argparse.Namespace) -> int:
     if found := [code for code in fail_on if code in receipt.head["summary"]["findings"]]:
         print(f"markertrace: failing on the finding {', '.join(found)}", file=sys.stderr)
         return 1
-    return 1 if _has_failed(receipt) else 0
+    return 1 if _has_failed(receipt, bool(options.response)) else 0
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:

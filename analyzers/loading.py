@@ -13,6 +13,7 @@ from markertrace.analyzers.traces.anvil import read_anvil_log
 from markertrace.analyzers.traces.index import RecordIndex, index_and_hash
 from markertrace.analyzers.traces.native import IndexedLog
 from markertrace.analyzers.verdicts.anvil_matching import AnvilMatcher
+from markertrace.analyzers.verdicts.id_matching import IdMatcher
 from markertrace.analyzers.verdicts.judgement import Matcher
 from markertrace.analyzers.verdicts.matching import NativeMatcher
 from markertrace.analyzers.verdicts.ruleset import RuleSet
@@ -87,7 +88,8 @@ def matcher_for(trace_format: str, index: RecordIndex, rule_set: RuleSet, ranks:
     signs_of_loss = index.survey.signs_of_loss
     if trace_format == ANVIL:
         return AnvilMatcher(rule_set, read_anvil_log(index.anvil_lines), ranks or DEFAULT_RANKS, signs_of_loss)
-    return NativeMatcher(rule_set, IndexedLog(index), signs_of_loss)
+    matcher_type = IdMatcher if rule_set.matches_by_id else NativeMatcher
+    return matcher_type(rule_set, IndexedLog(index), signs_of_loss)
 
 
 class ResponseFiles:

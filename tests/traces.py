@@ -5,6 +5,8 @@
 O opens reasoning, X closes it, r is reasoning, a answer, p a steering phrase, $ a stop token. T and t open and close a
 tool call, E and S end and start a turn, x1 x2 are a close of two tokens, and 0 is token 0. "!" marks a store on the
 token's own row; on 0 the stored token is X. What follows $ was committed, and never returned.
+
+With a `suffix`, the log has the server's record too. With `masked=True`, it is a log of markers only.
 """
 
 import copy
@@ -15,9 +17,11 @@ from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.logs import InMemory
 from markertrace.format import records
 from markertrace.format.anvil import ANVIL_SENTINEL
-from markertrace.format.bodies import KIND_OF_TYPE, Commit, End, Resume, Settings, StoreRow, Stores
+from markertrace.format.bodies import KIND_OF_TYPE, Commit, End, MaskedCommit, Resume, Settings, StoreRow, Stores
 from markertrace.format.header import Build, Header, Markers, SelftestSummary
+from markertrace.format.masking import marks_in, structural_ids
 from markertrace.format.names import request_name
+from markertrace.format.served import OUTPUT, ServedOutput
 
 IDS = {"0": 0, "r": 1, "a": 2, "p": 3, "$": 9, "O": 100, "X": 101}
 IDS |= {"T": 102, "t": 103, "x1": 104, "x2": 105, "E": 106, "S": 107}
@@ -78,11 +82,12 @@ class Evidence:
                 change(value)
                 lines.append(ANVIL_SENTINEL + compact(value) + b"\n")
             else:
-                waiting.append(records.parse(line))
+                waiting.append(parsed(line))
                 if not waiting[-1].kind.endswith("+"):
                     value = json.loads(b"".join(part.body for part in waiting))
                     change(value)
-                    lines += records.lines(*waiting[0]._replace(kind=waiting[-1].kind, body=compact(value)))
+                    whole = waiting[0]._replace(kind=waiting[-1].kind, body=compact(value))
+                    lines += records.lines(*whole, prefix=prefix_of(line))
                     waiting = []
         assert lines != self.lines, f"nothing changed in {wanted}"
         return replace(self, lines=lines)
@@ -93,12 +98,22 @@ class Evidence:
         return replace(self, responses=responses)
 
 
+def prefix_of(line):
+    return records.SERVER_PREFIX if line.startswith(records.SERVER_PREFIX) else records.PREFIX
+
+
+def parsed(line):
+    """A worker's line or the server's."""
+    return records.parse(line, prefix_of(line))
+
+
 def _matches(line, wanted):
     if line.startswith(ANVIL_SENTINEL):
         fields = json.loads(line[len(ANVIL_SENTINEL) :])
     else:
-        record = records.parse(line)
-        fields = record._asdict() | {"rank": record.rank, "kind": record.kind.rstrip("+")}
+        record = parsed(line)
+        rank = None if record.kind.startswith(OUTPUT) else record.rank
+        fields = record._asdict() | {"rank": rank, "kind": record.kind.rstrip("+")}
     return all(fields.get(key) == value for key, value in wanted.items())
 
 
@@ -116,6 +131,10 @@ class Story:
     engine: str = "0123abcd"
     quiet: str = "L"  # what a rank saw of a row with no store
     before_preemption: str | None = None  # what it had committed by then; the scheduler keeps what `output` shares
+    suffix: str | None = None
+    time: int | None = None
+    masked: bool = False
+    stop_string_after: int | None = None  # a count of tokens
 
     @property
     def tokens(self):
@@ -123,6 +142,8 @@ class Story:
 
     @property
     def received(self):
+        if self.stop_string_after is not None:
+            return self.tokens[: self.stop_string_after]
         return self.tokens[: self.tokens.index(9) + 1] if 9 in self.tokens else self.tokens[: self.cap]
 
     @property
@@ -134,9 +155,21 @@ class Story:
         words = enumerate(self.output.split())
         return {index: IDS[word[:-1]] or IDS["X"] for index, word in words if word.endswith("!")}
 
+    @property
+    def ending(self):
+        if self.stop_string_after is not None:
+            return {"finish_reason": "stop", "stop_reason": "END"}
+        return {"finish_reason": "stop" if 9 in self.received else "length"}
+
+    @property
+    def markers(self):
+        return Markers(ids("O"), ids(self.forced_end), ids(self.natural_end))
+
+    def marks(self, tokens):
+        return marks_in(tokens, self.markers, structural_ids([9], ROLES))
+
     def response(self):
-        choice = {"index": 0, "message": {"content": ""}, "token_ids": self.received}
-        choice["finish_reason"] = "stop" if 9 in self.received else "length"
+        choice = {"index": 0, "message": {"content": ""}, "token_ids": self.received} | self.ending
         return {"id": self.id, "object": "chat.completion", "choices": [choice], "prompt_token_ids": ids(self.prompt)}
 
 
@@ -148,7 +181,19 @@ def traced(output, anvil=False, **details):
         lines.insert(
             0, ANVIL_SENTINEL + compact({"schema": "marker-trace/v1", "kind": "gpu_selftest", "passed": True}) + b"\n"
         )
+    if story.suffix:
+        lines += _server_lines(story)
     return Evidence(lines, [story.response()])
+
+
+def plain(evidence, usage=True):
+    """The responses as clients get them that do not ask for token ids."""
+    responses = copy.deepcopy(evidence.responses)
+    for response in responses:
+        counts = {"prompt_tokens": len(response.pop("prompt_token_ids"))}
+        counts["completion_tokens"] = sum(len(choice.pop("token_ids")) for choice in response["choices"])
+        response["usage"] = counts if usage else None
+    return replace(evidence, responses=responses)
 
 
 def header(story):
@@ -159,7 +204,8 @@ def header(story):
         build=build,
         ranks=story.ranks,
         topology={"tp": story.ranks, "sharded": False},
-        markers=Markers(ids("O"), ids(story.forced_end), ids(story.natural_end)),
+        markers=story.markers,
+        tokens="markers" if story.masked else "all",
         shaping=[],
         roles=ROLES,
         device={"type": "cuda", "name": "a made-up GPU"},
@@ -178,6 +224,16 @@ def _native_lines(story, rank):
     return lines + own
 
 
+def _server_lines(story):
+    record = ServedOutput(story.suffix, story.time, len(story.received), **story.ending)
+    if story.masked:
+        record = record._replace(marks=story.marks(story.received), stop_reason=record.stop_reason and "")
+    else:
+        record = record._replace(digest=records.digest_of(story.received))
+    place = f"{story.engine}.0.ffffff", story.serial, OUTPUT, request_name(story.id), story.serial, 0
+    return records.lines(*place, compact(record.to_json()), records.SERVER_PREFIX)
+
+
 def _bodies(story):
     prompt, tokens = ids(story.prompt), story.tokens
     last_open, last_close = (max(records.occurrences(prompt, ids(m)), default=-1) for m in ("O", story.natural_end))
@@ -185,7 +241,8 @@ def _bodies(story):
     settings = Settings(
         len(prompt), digest, last_open, last_close, story.budget, story.cap, 1 << 20, [9], False, 1.0, 0
     )
-    yield settings
+    settings = replace(settings, suffix=story.suffix, time=story.time)
+    yield replace(settings, masked=True, prompt_digest=None) if story.masked else settings
     first = 0
     if story.before_preemption is not None:
         earlier = replace(story, output=story.before_preemption)
@@ -194,7 +251,7 @@ def _bodies(story):
             first += 1
         yield Resume(len(prompt) + first)
     yield from _commits(story, settings, first)
-    yield End(len(prompt) + len(tokens), steps=len(tokens))
+    yield End(len(prompt) + len(tokens), steps=None if story.masked else len(tokens))
 
 
 def _commits(story, settings, start):
@@ -204,9 +261,16 @@ def _commits(story, settings, start):
     for first in range(start, len(tokens), size):
         indices = range(first, min(first + size, len(tokens)))
         if rows := [StoreRow(i + 1, prompt + i, 0, 1, stores[i], 1.5, 0.25, 1, *state) for i in indices if i in stores]:
-            yield Stores(rows)
+            yield Stores(
+                [row._replace(step=None, logit=None, top_token=None) for row in rows] if story.masked else rows
+            )
         observations = "".join("F" if i in stores else story.quiet for i in indices)
-        yield Commit(prompt + first, observations, tokens[first : first + size])
+        if story.masked:
+            shown = set(story.marks(tokens[: indices.stop])) - set(story.marks(tokens[:first]))
+            shown |= {(i, tokens[i]) for i in indices if stores.get(i) == tokens[i]}
+            yield MaskedCommit(prompt + first, observations, [(prompt + i, token) for i, token in sorted(shown)])
+        else:
+            yield Commit(prompt + first, observations, tokens[first : first + size])
 
 
 def _anvil_lines(story, rank):

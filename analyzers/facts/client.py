@@ -43,6 +43,7 @@ class Choice:
     number: int = 0
     siblings: int = 1  # the choices in its response, itself included
     route: Route | None = None  # None if that cannot be told, or if it stands for an output that no client saved
+    is_a_turn: bool = False  # one of several outputs that built-in tools made behind one response
     tokens: list[int] = field(default_factory=list)
     prompt: list[int] = field(default_factory=list)
     has_token_ids: bool = True
@@ -62,7 +63,7 @@ class Choice:
     @property
     def has_text_fields(self) -> bool:
         """Whether a parser on the server split its text into `reasoning` and `content`."""
-        return self.route in (Route.CHAT, Route.RESPONSES, Route.MESSAGES)
+        return self.route in (Route.CHAT, Route.RESPONSES, Route.MESSAGES) and not self.is_a_turn
 
     @property
     def has_prompt(self) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from markertrace.analyzers.facts.flaws import Flaw
 from markertrace.format.bodies import RecordBody, Settings
 from markertrace.format.header import Dropped, Header, LoggedSelftest
+from markertrace.format.served import ServedOutput
 
 #: One request's records from one rank, in order. A flaw stands wherever one is missing or unreadable, and its
 #: description reads on from "rank N".
@@ -36,15 +37,31 @@ class LoggedRequest(NamedTuple):
     key: RequestKey
     ranks: Mapping[int, RankRecords]
 
+    @property
+    def settings(self) -> Settings | None:
+        """From the lowest rank that still has its first record, even if it has lost later ones."""
+        first_records = (records[0] for _, records in sorted(self.ranks.items()) if records)
+        return next((record for record in first_records if isinstance(record, Settings)), None)
+
+
+class RequestsOfAName(NamedTuple):
+    requests: Sequence[LoggedRequest]
+    served: Sequence[ServedOutput]  # the server's records that can be read
+
 
 class NativeLog(Protocol):
     """Fetches requests on demand, as a fleet's log does not fit in memory."""
 
     def processes(self) -> Sequence[ProcessRecords]: ...
 
-    def names(self) -> Iterable[bytes]: ...
+    def names(self) -> Iterable[str]: ...
 
-    def all_requests(self) -> Iterable[LoggedRequest]: ...
+    def has(self, name: str) -> bool: ...
+
+    def is_crowded(self, name: str) -> bool:
+        """Whether so many requests share the name that they should not all be decoded for each response."""
+
+    def all_named(self, name: str) -> RequestsOfAName: ...
 
     def request(self, key: RequestKey) -> LoggedRequest: ...
 

@@ -20,9 +20,11 @@ from markertrace.analyzers.receipts.entry import (
 from markertrace.analyzers.verdicts.codes import FORCED, UNKNOWN, Reason
 from markertrace.analyzers.verdicts.endings import ON_THE_RESPONSES_WORD
 from markertrace.analyzers.verdicts.judgement import Judgement, unknown_close
-from markertrace.analyzers.verdicts.model import RankTrace, Store, Trace
-from markertrace.analyzers.verdicts.ruleset import CloseVerdict
+from markertrace.analyzers.verdicts.model import RankTrace, Store
+from markertrace.analyzers.verdicts.ruleset import CloseVerdict, Untraced
+from markertrace.analyzers.verdicts.witnesses import Judged
 from markertrace.format.records import BYPASSED, DECLINED, SKIPPED, STORED, UNSEEN
+from markertrace.format.times import iso_time
 
 _SAW = {STORED: "store", DECLINED: "no_store", SKIPPED: "no_budget_in_batch", BYPASSED: "bypassed", UNSEEN: "nothing"}
 
@@ -38,21 +40,24 @@ def bare_entry(choice: Choice, judgement: Judgement) -> Entry:
         findings=[],
         tokens=len(choice.tokens),
         forced_indices=judgement.forced_indices,
+        response_from=judgement.response_from,
     )
 
 
+def untraced_entry(request: Untraced) -> Entry:
+    """For a request that only the server recorded. Its time is that of its end."""
+    entry = Entry(request.name, 0, UNKNOWN, [], [request.reason], findings=[], tokens=request.served.length)
+    entry.time = _iso(request.time)
+    return entry
+
+
 def traced_entry(
-    choice: Choice,
-    trace: Trace,
-    judgement: Judgement,
-    vocabulary: Vocabulary,
-    requested: SentRequest | None = None,
-    *,
-    with_output: bool,
+    judged: Judged, vocabulary: Vocabulary, requested: SentRequest | None = None, *, with_output: bool
 ) -> Entry:
     """Where something is wrong, the entry holds its output even without `with_output`."""
+    trace, choice, judgement = judged
     entry = bare_entry(choice, judgement)
-    entry.engine = trace.start.engine
+    entry.engine, entry.time = trace.start.engine, _iso(trace.time)
     if not judgement.describes_output:
         return entry
 
@@ -65,7 +70,7 @@ def traced_entry(
         entry.tail = len(trace.longest.tokens) - len(choice.tokens)
     if judgement.ending:
         entry.ended = Ending(judgement.ending, "response" if judgement.ending in ON_THE_RESPONSES_WORD else "trace")
-    if with_output or entry.reasons or entry.faults:
+    if with_output or entry.troubles or entry.faults:
         entry.output = _output(output)
     return entry
 
@@ -74,6 +79,10 @@ def as_ambiguous(entry: Entry, reason: Reason) -> Entry:
     """The same entry without all that came from its trace, once that may be another request's."""
     closes = _numbered([unknown_close(close.index, len(close.origins)) for close in entry.closes])
     return Entry(entry.id, entry.choice, UNKNOWN, closes, reasons=[reason], findings=[], tokens=entry.tokens)
+
+
+def _iso(seconds: int | None) -> str | None:
+    return None if seconds is None else iso_time(seconds)
 
 
 def _numbered(closes: list[CloseVerdict]) -> list[Close]:

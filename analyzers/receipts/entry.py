@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from markertrace.analyzers.findings.finding import Finding
-from markertrace.analyzers.verdicts.codes import FORCED, UNKNOWN, Reason, Status, Verdict
+from markertrace.analyzers.verdicts.codes import FORCED, UNKNOWN, Code, Reason, ResponseFrom, Status, Verdict
 from markertrace.analyzers.verdicts.judgement import origin_on_stored_row
 from markertrace.format.bodies import Number
 
@@ -110,7 +110,20 @@ class Entry:
     ended: Ending | None = None
     tail: int | None = None  # None unless the trace describes the output to its end
     engine: str | None = None
+    response_from: ResponseFrom | None = None  # None unless it is reconciled
+    time: str | None = None  # when it reached the workers, in ISO 8601
     output: Output | None = None
+
+    @property
+    def troubles(self) -> list[Reason]:
+        """Its own reasons. Every request of an older log lacks the server's record."""
+        return [reason for reason in self.reasons if reason.code != Code.NO_SERVER_RECORD]
+
+    @property
+    def probability(self) -> float | None:
+        """The model's own, for the token that the budget's first store of a close forced."""
+        forced = next((close for close in self.closes if close.verdict == FORCED), None)
+        return forced.probability if forced and not isinstance(forced.probability, str) else None
 
     @property
     def faults(self) -> list[Finding]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 from markertrace.analyzers import spool
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
 from markertrace.analyzers.receipts.entry import Entry
-from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, SAMPLED, UNKNOWN, Status
+from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, SAMPLED, UNKNOWN, Code, Status
 
 SCHEMA = "markertrace-receipt/1"
 MAX_HELD_BYTES = 16 << 20
@@ -41,6 +41,8 @@ class Tally(NamedTuple):
     verdicts: tuple[str, ...]
     reasons: tuple[str, ...]
     findings: tuple[str, ...]
+    response_from: str | None
+    engine: str | None
 
     @classmethod
     def of(cls, entry: Entry) -> Tally:
@@ -49,11 +51,13 @@ class Tally(NamedTuple):
             verdicts=tuple(close.verdict for close in entry.closes),
             reasons=tuple({str(reason.code) for reason in entry.reasons}),
             findings=tuple({finding.code for finding in entry.findings}),
+            response_from=entry.response_from,
+            engine=entry.engine,
         )
 
     @property
     def is_healthy(self) -> bool:
-        return not self.reasons and all(code == POST_STOP_TAIL for code in self.findings)
+        return {*self.reasons, *self.findings} <= {Code.NO_SERVER_RECORD, POST_STOP_TAIL}
 
 
 class EncodedEntry(NamedTuple):
@@ -131,8 +135,10 @@ class Receipt:
 
     def rows(self) -> Iterator[bytes]:
         """JSON Lines with the same flat columns in every row, for DuckDB or pandas."""
+        models = {server["engine"]: server["model"] for server in self.head["servers"]}
         for number in range(len(self)):
-            row = _row(self.entry(number)) | {"rules": self.head["rules"]}
+            entry = self.entry(number)
+            row = _row(entry, self.head["rules"], models.get(entry.engine))
             yield json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
     def _text(self, number: int) -> bytes:
@@ -144,7 +150,7 @@ def _counts(words: Sequence[str]) -> dict[str, int]:
     return dict(sorted(Counter(words).items()))
 
 
-def _row(entry: Entry) -> dict[str, Any]:
+def _row(entry: Entry, rules: str, model: str | None) -> dict[str, Any]:
     return {
         "id": entry.id,
         "choice": entry.choice,
@@ -159,4 +165,10 @@ def _row(entry: Entry) -> dict[str, Any]:
         "forced_indices": entry.forced_indices,
         "reasons": [reason.code for reason in entry.reasons],
         "findings": [finding.code for finding in entry.findings],
+        "rules": rules,
+        "response_from": entry.response_from,
+        "time": entry.time,
+        "engine": entry.engine,
+        "model": model,
+        "probability": entry.probability,
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 from markertrace.analyzers.receipts.entry import Close, Entry, Output
 from markertrace.analyzers.receipts.receipt import Receipt, Tally
-from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED, UNKNOWN, Reason
+from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED, SERVER, UNKNOWN, Reason
 from markertrace.text import printable, shorten
 
 MAX_REQUESTS = 20
@@ -42,7 +42,9 @@ def _render(head: Mapping[str, Any], shown: list[Entry]) -> str:
     lines = [f"{status} under {head['rules']}: {total} request{'' if total == 1 else 's'}; closes: {closes}"]
     lines += [f"  {reason.code}: {reason.message}" for reason in reasons]
     if shown:
-        lines += ["", *_requests(shown, reasons)]
+        common = _common_reasons(shown)
+        lines += [f"  {reason.code}: {reason.message}" for reason in common]
+        lines += ["", *_requests(shown, reasons + common)]
     if total > len(shown):
         lines.append(f"... and {total - len(shown)} more. --output keeps them all.")
     if total > 1:
@@ -51,6 +53,12 @@ def _render(head: Mapping[str, Any], shown: list[Entry]) -> str:
     if legend or head["notes"]:
         lines += ["", *legend, *head["notes"]]
     return "\n".join(printable(line.rstrip()) for line in lines)
+
+
+def _common_reasons(entries: list[Entry]) -> list[Reason]:
+    """What a whole log lacks is said once, and not under each of its requests."""
+    lacks = [reason for entry in entries for reason in entry.reasons if reason not in entry.troubles]
+    return lacks[:1] if len(set(lacks)) == 1 and len(lacks) == len(entries) else []
 
 
 def _counts(counts: Mapping[str, int]) -> str:
@@ -84,14 +92,15 @@ def _closes(name: str, entry: Entry) -> Iterator[str]:
 def _in_place_of_a_close(entry: Entry) -> str:
     if entry.status == UNKNOWN:
         return "unknown"
-    return "unfinished" if entry.reasons else "no close"
+    return "unfinished" if entry.tail is None else "no close"
 
 
 def _details(entry: Entry, already_said: list[Reason]) -> Iterator[str]:
     if entry.output:
         yield _strip(entry, entry.output)
     if entry.ended and entry.ended.proof == "response":
-        yield f"ended by {entry.ended.by.replace('_', ' ')}, on the response's word"
+        witness = "server" if entry.response_from == SERVER else "response"
+        yield f"ended by {entry.ended.by.replace('_', ' ')}, on the {witness}'s word"
     for reason in entry.reasons:
         if reason not in already_said:
             yield f"{reason.code}: {reason.message}"

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from markertrace.analyzers.facts.flaws import Flaw, FlawKind
 from markertrace.analyzers.facts.native import ProcessRecords, RankRecords
 from markertrace.analyzers.traces.index import RawPiece
-from markertrace.format import bodies
+from markertrace.format import bodies, served
 from markertrace.format.header import FAILED, FAILED_SELFTEST_PREFIX, Dropped, Header, LoggedSelftest
 from markertrace.format.pieces import Piece, body_of, group_pieces, is_finished
+from markertrace.format.served import ServedOutput
 from markertrace.strict_json import Malformed, loads
 
 
@@ -43,6 +45,15 @@ def _decode(record: Piece) -> bodies.RecordBody | Flaw:
         return bodies.decode(record.kind, record.body)
     except Malformed as error:
         return Flaw(FlawKind.MALFORMED, f"has a malformed record {record.piece} ({record.kind[:20]}): {error}")
+
+
+def read_served(raw: Iterable[RawPiece]) -> list[ServedOutput]:
+    """The server's record of one output, or nothing if it is damaged."""
+    match list(whole_records(raw)):
+        case [Piece(kind=served.OUTPUT, body=body)]:
+            with contextlib.suppress(Malformed):
+                return [ServedOutput.from_json(loads(body))]
+    return []
 
 
 def read_process(engine: str, rank: int, repeats_a_rank: bool, serials: Iterable[set[RawPiece]]) -> ProcessRecords:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from markertrace.analyzers import spool
 from markertrace.analyzers.facts.native import (
@@ -13,17 +14,25 @@ from markertrace.analyzers.facts.native import (
     ProcessRecords,
     RankRecords,
     RequestKey,
+    RequestsOfAName,
     prompt_digest_in,
 )
-from markertrace.analyzers.traces.decoding import read_process, read_rank
-from markertrace.analyzers.traces.index import FRONT_END, RawPiece, RecordIndex
+from markertrace.analyzers.traces.decoding import read_process, read_rank, read_served
+from markertrace.analyzers.traces.index import FRONT_END, Fragment, RawPiece, RecordIndex
 
 #: A name with more fragments than this is probably an id that a client sends with every request.
 MAX_SAME_ID = 64
+#: Our names are ASCII, but a line from elsewhere can have any bytes there.
+_ANY_BYTES = "surrogateescape"
 _PROCESS_NAME = re.compile(rb"([0-9a-f]{8})\.([0-9]{1,4})\.[0-9a-f]+")
 
 _PiecesByRank = dict[int, list[RawPiece]]
 _RawRequests = dict[RequestKey, _PiecesByRank]
+
+
+class _RawName(NamedTuple):
+    requests: _RawRequests
+    served: list[list[RawPiece]]
 
 
 class IndexedLog:
@@ -34,6 +43,8 @@ class IndexedLog:
         self._places = {process: _engine_and_rank(process) for process in index.processes}
         #: For each name that many requests share, those requests by prompt digest.
         self._by_prompt: dict[bytes, dict[str | None, _RawRequests]] = {}
+        #: The lines of the last such name that was asked for, as it will be asked for again.
+        self._last_crowded: tuple[bytes, _RawName] | None = None
 
     def processes(self) -> list[ProcessRecords]:
         """Engines in the order first seen, and each one's processes by rank."""
@@ -48,26 +59,31 @@ class IndexedLog:
                 previous_rank = rank
         return found
 
-    def names(self) -> Iterable[bytes]:
-        return self._index.requests
+    def names(self) -> Iterable[str]:
+        return (name.decode(errors=_ANY_BYTES) for name in self._index.requests)
 
-    def all_requests(self) -> Iterator[LoggedRequest]:
-        for name in self._index.requests:
-            for key, ranks in self._fetch(name).items():
-                yield _decode(key, ranks)
+    def has(self, name: str) -> bool:
+        return _spelled(name) in self._index.requests
+
+    def is_crowded(self, name: str) -> bool:
+        return len(self._index.requests.get(_spelled(name), ())) > MAX_SAME_ID
+
+    def all_named(self, name: str) -> RequestsOfAName:
+        raw = self._fetch(_spelled(name))
+        requests = [_decode(key, ranks) for key, ranks in raw.requests.items()]
+        return RequestsOfAName(requests, [record for pieces in raw.served for record in read_served(pieces)])
 
     def request(self, key: RequestKey) -> LoggedRequest:
-        return _decode(key, self._fetch(key.name)[key])
+        return _decode(key, self._fetch(key.name).requests[key])
 
     def count(self, name: str) -> int:
-        return len(self._fetch(name.encode()))
+        return len(self._fetch(_spelled(name)).requests)
 
     def named(self, name: str, prompt_digest: str) -> Sequence[LoggedRequest]:
-        spelled = name.encode()
-        if len(self._index.requests.get(spelled, ())) <= MAX_SAME_ID:
-            found = self._fetch(spelled)
+        if self.is_crowded(name):
+            found = self._few_among_many(_spelled(name), prompt_digest)
         else:
-            found = self._few_among_many(spelled, prompt_digest)
+            found = self._fetch(_spelled(name)).requests
         return [_decode(key, ranks) for key, ranks in found.items()]
 
     def _few_among_many(self, name: bytes, prompt_digest: str) -> _RawRequests:
@@ -80,20 +96,34 @@ class IndexedLog:
 
     def _group_by_prompt(self, name: bytes) -> dict[str | None, _RawRequests]:
         groups: dict[str | None, _RawRequests] = {}
-        for key, ranks in self._fetch(name).items():
+        for key, ranks in self._fetch(name).requests.items():
             for records in _decode(key, ranks).ranks.values():
                 groups.setdefault(prompt_digest_in(records), {})[key] = ranks
         return groups
 
-    def _fetch(self, name: bytes) -> _RawRequests:
-        found: _RawRequests = {}
-        for fragment in self._index.requests.get(name, ()):
+    def _fetch(self, name: bytes) -> _RawName:
+        fragments = self._index.requests.get(name, ())
+        if len(fragments) <= MAX_SAME_ID:
+            return self._read(name, fragments)
+        if self._last_crowded is None or self._last_crowded[0] != name:
+            self._last_crowded = name, self._read(name, fragments)
+        return self._last_crowded[1]
+
+    def _read(self, name: bytes, fragments: Iterable[Fragment | spool.Place]) -> _RawName:
+        requests: _RawRequests = {}
+        served: dict[tuple[bytes, bytes], list[RawPiece]] = {}
+        for fragment in fragments:
             process, serial, pieces = spool.read(fragment) if isinstance(fragment, int) else fragment
             if process.startswith(FRONT_END):
-                continue
-            engine, rank = self._places[process]
-            found.setdefault(RequestKey(name, engine, serial), {}).setdefault(rank, []).extend(pieces)
-        return found
+                served.setdefault((process, serial), []).extend(pieces)
+            else:
+                engine, rank = self._places[process]
+                requests.setdefault(RequestKey(name, engine, serial), {}).setdefault(rank, []).extend(pieces)
+        return _RawName(requests, list(served.values()))
+
+
+def _spelled(name: str) -> bytes:
+    return name.encode(errors=_ANY_BYTES)
 
 
 def _engine_and_rank(process: bytes) -> tuple[str, int]:

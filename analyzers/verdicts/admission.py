@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.facts.client import Choice, Route
 from markertrace.analyzers.facts.flaws import FlawKind
 from markertrace.analyzers.facts.survey import ClientSurvey, LogSurvey
 from markertrace.analyzers.verdicts.codes import NOT_RECONCILED, RECONCILED, UNKNOWN, Code, Reason, Status
@@ -50,7 +50,9 @@ def format_is_supported(logs: LogSurvey) -> Reason | None:
 def logs_hold_a_trace(logs: LogSurvey) -> Reason | None:
     if _holds_a_trace(logs):
         return None
-    if logs.other_contents:
+    if logs.has_server_records:
+        instead = "they have the API server's records, but none of the workers'"
+    elif logs.other_contents:
         instead = "; ".join(logs.other_contents)
     elif logs.damaged_lines:
         instead = "every trace line is damaged"
@@ -103,6 +105,8 @@ def response_has_token_ids(choice: Choice) -> Reason | None:
     if choice.has_token_ids:
         return None
     advice = f'{_RESEND}, and without "include_reasoning": false, which removes them.'
+    if choice.route in (Route.RESPONSES, Route.MESSAGES):
+        advice = "Its API returns none, so it can be judged only under stop-aware/2, from a log in our own format."
     return Reason(Code.MISSING_FIELD, f"{choice.source} has no token_ids. {advice}")
 
 
@@ -127,10 +131,12 @@ def usage_agrees_with_token_ids(choice: Choice) -> Reason | None:
     return Reason(Code.CONTRADICTORY_RESPONSE, f"{counts}. Check that it was saved whole.")
 
 
-def receipt_status(reasons: Sequence[Reason], unknown_requests: int, *, has_responses: bool) -> Status:
-    """With responses, one unknown request is enough. A log alone always has a few that rotation has cut."""
-    if reasons:
+def why_none_is_selected(wanted: str, times_seen: str) -> Reason:
+    return Reason(Code.NO_MATCHING_TRACE, f"there is no request {wanted}.{times_seen}")
+
+
+def receipt_status(reasons: Sequence[Reason], requests: Mapping[str, int], *, has_responses: bool) -> Status:
+    """`requests` are counted by status. A log alone always has a few that rotation has cut, so that is not unknown."""
+    if reasons or (has_responses and requests[UNKNOWN]):
         return UNKNOWN
-    if not has_responses:
-        return NOT_RECONCILED
-    return UNKNOWN if unknown_requests else RECONCILED
+    return RECONCILED if requests[RECONCILED] == sum(requests.values()) else NOT_RECONCILED

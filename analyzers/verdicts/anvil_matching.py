@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 
 from markertrace.analyzers.facts.anvil import AnvilLog, AnvilRank, AnvilRequest
 from markertrace.analyzers.facts.client import Choice
@@ -30,6 +30,9 @@ class AnvilMatcher:
         self._places_taken = 0
         self._some_were_skipped = False
         self._responses: dict[int, Choice] = {}
+
+    def outputs_behind(self, choice: Choice) -> list[Choice]:
+        return [choice]
 
     def match(self, choice: Choice) -> Trace | Unmatched:
         reason = first_reason(self._rule_set.response, choice)
@@ -59,8 +62,8 @@ class AnvilMatcher:
             for place, reason in rule(matches).items():
                 yield traces[place].key, reason
 
-    def all_traces(self) -> Iterator[Trace]:
-        return map(self._trace, self._log.requests)
+    def all_traces(self, is_wanted: Callable[[str], bool]) -> Iterator[Trace]:
+        return (trace for trace in map(self._trace, self._log.requests) if is_wanted(trace.name))
 
     def _trace(self, place: int) -> Trace:
         return trace_of(self._rule_set, self._log, place, self._start)

@@ -11,16 +11,19 @@ from typing import Final, Literal
 
 Verdict = Literal["forced", "sampled", "unknown"]
 Status = Literal["reconciled", "not_reconciled", "unknown"]
+ResponseFrom = Literal["client", "server"]
 
 FORCED: Final = "forced"
 SAMPLED: Final = "sampled"
 RECONCILED: Final = "reconciled"
 NOT_RECONCILED: Final = "not_reconciled"
 UNKNOWN: Final = "unknown"
+CLIENT: Final = "client"
+SERVER: Final = "server"
 
 
 class Code(StrEnum):
-    """Why something is unknown. Each value is its name in lower case."""
+    """Why something is unknown, or not reconciled. Each value is its name in lower case."""
 
     # The input as a whole.
     NO_TRACE = auto()
@@ -32,6 +35,8 @@ class Code(StrEnum):
 
     # A response.
     REQUEST_REFUSED = auto()
+    REQUEST_FAILED = auto()
+    NO_SERVER_RECORD = auto()
     MALFORMED_RESPONSE = auto()
     MISSING_FIELD = auto()
     INCOMPLETE_RESPONSE = auto()

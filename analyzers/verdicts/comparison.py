@@ -9,10 +9,11 @@ from markertrace.analyzers.verdicts.codes import UNKNOWN, Code, Reason
 from markertrace.analyzers.verdicts.endings import ending_of, engine_stop
 from markertrace.analyzers.verdicts.model import RankTrace, Trace
 from markertrace.analyzers.verdicts.ruleset import CloseVerdict
+from markertrace.format.masking import HIDDEN
 from markertrace.format.records import BYPASSED, DECLINED, SKIPPED, STORED, UNSEEN
 
 _SAME_RUN = "Check that both are from the same run."
-_SAVE_AGAIN = " Save the log again, a moment later."
+SAVE_AGAIN = " Save the log again, a moment later."
 _OBSERVATION_TEXT = {
     STORED: "a store",
     DECLINED: "no store",
@@ -79,7 +80,11 @@ def _first_disagreement(one: RankTrace, other: RankTrace, is_sharded: bool) -> i
 def _account(rank: RankTrace, index: int) -> str:
     if index >= len(rank.tokens):
         return "committed nothing"
-    return f"committed token {rank.tokens[index]} and saw {_OBSERVATION_TEXT[rank.observations[index]]}"
+    return f"committed {_spell(rank.tokens[index])} and saw {_OBSERVATION_TEXT[rank.observations[index]]}"
+
+
+def _spell(token: int) -> str:
+    return "text" if token == HIDDEN else f"token {token}"
 
 
 def _place(index: int, *ranks: RankTrace) -> str:
@@ -96,12 +101,14 @@ def response_is_a_prefix_of_the_commits(trace: Trace, choice: Choice) -> Reason 
             continue
         for index, (committed, returned) in enumerate(zip(view.tokens, choice.tokens, strict=False)):
             if committed != returned:
-                message = f"at index {index}, rank {rank} committed token {committed}, but the response has {returned}"
+                message = (
+                    f"at index {index}, rank {rank} committed {_spell(committed)}, but the response has {returned}"
+                )
                 return Reason(Code.SEQUENCE_MISMATCH, f"{message}. {_SAME_RUN}")
         counts = f"{len(view.tokens)} tokens were committed on rank {rank} and {len(choice.tokens)} returned"
         if view.ended:
             return Reason(Code.SEQUENCE_MISMATCH, f"{counts}. {_SAME_RUN}")
-        advice = trace.start.signs_of_loss or _SAVE_AGAIN
+        advice = trace.start.signs_of_loss or SAVE_AGAIN
         return Reason(Code.INCOMPLETE_TRACE, f"{counts}, and the trace has no end.{advice}")
     return None
 

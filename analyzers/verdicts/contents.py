@@ -10,6 +10,7 @@ from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.facts.flaws import Flaw
 from markertrace.analyzers.facts.native import RankRecords
 from markertrace.format.bodies import Commit, End, Resume
+from markertrace.format.masking import HIDDEN
 
 
 def begin_alike(one: list[int], other: list[int]) -> bool:
@@ -52,6 +53,8 @@ def _commits_since(records: RankRecords, *kinds: type) -> list[Commit]:
 
 def _contradict(commits: list[Commit], choice: Choice) -> bool:
     for commit in commits:
+        if HIDDEN in commit.tokens:
+            continue  # a log of markers only cannot show that the text differs
         index = commit.position - len(choice.prompt)
         if index < 0 or not begin_alike(commit.tokens, choice.tokens[index : index + len(commit.tokens)]):
             return True

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.verdicts.codes import (
+    CLIENT,
     FORCED,
-    NOT_RECONCILED,
     RECONCILED,
     SAMPLED,
     UNKNOWN,
     Reason,
+    ResponseFrom,
     Status,
     Verdict,
 )
 from markertrace.analyzers.verdicts.contents import begin_alike
-from markertrace.analyzers.verdicts.endings import ending_of, engine_stop
+from markertrace.analyzers.verdicts.endings import ending_of
 from markertrace.analyzers.verdicts.model import ServerStart, Trace
-from markertrace.analyzers.verdicts.ruleset import CloseVerdict, RuleSet, Unmatched, first_reason
+from markertrace.analyzers.verdicts.ruleset import CloseVerdict, RuleSet, Unmatched, Untraced, first_reason
 from markertrace.format.records import occurrences
 
 
@@ -29,12 +30,16 @@ class Matcher(Protocol):
 
     starts: list[ServerStart]
 
+    def outputs_behind(self, choice: Choice) -> list[Choice]:
+        """Nearly always the choice itself."""
+
     def match(self, choice: Choice) -> Trace | Unmatched: ...
 
     def doubts(self, claims: Mapping[str, Sized]) -> Iterator[tuple[str, Reason]]:
         """The keys of traces whose match proves ambiguous once all are made. `claims` has each one's responses."""
 
-    def all_traces(self) -> Iterator[Trace]: ...
+    def all_traces(self, is_wanted: Callable[[str], bool]) -> Iterator[Trace | Untraced]:
+        """Every request in the logs whose name is wanted."""
 
 
 @dataclass(slots=True)
@@ -48,6 +53,8 @@ class Judgement:
     rests_on_trace: bool = False
     #: Every token that the budget wrote. None unless the request is reconciled.
     forced_indices: list[int] | None = None
+    #: Whose account of the output it was reconciled with.
+    response_from: ResponseFrom | None = None
     ending: str | None = None
     #: False where the records stop before the request did.
     is_finished: bool = True
@@ -70,31 +77,9 @@ def judge(rule_set: RuleSet, trace: Trace, choice: Choice) -> Judgement:
     reasons = [reason for close in closes if (reason := first_reason(rule_set.close, close))]
     judgement = Judgement(UNKNOWN, reasons, closes, describes_output=True, rests_on_trace=True, ending=ending)
     if not reasons:
-        judgement.status = RECONCILED
+        judgement.status, judgement.response_from = RECONCILED, CLIENT
         judgement.forced_indices = [index for index, origin in origins.items() if origin == FORCED]
     return judgement
-
-
-def judge_alone(rule_set: RuleSet, trace: Trace) -> tuple[Choice, Judgement]:
-    """Judges a trace as if a client had received its commits up to the first stop token or cap."""
-    choice = Choice("", trace.name, has_prompt_token_ids=False)
-    stop = None
-    if trace.ranks:
-        stop = engine_stop(trace.shortest)
-        # With no stop in sight, every commit counts. An abort is the one ending that can come after any token.
-        count, choice.finish_reason = stop or (None, "abort")
-        choice.tokens = trace.shortest.tokens[:count]
-
-    judgement = judge(rule_set, trace, choice)
-    judgement.forced_indices = None  # a stop string or an abort may have ended it sooner
-    if stop is None:
-        judgement.ending = None
-    if judgement.status == RECONCILED:
-        judgement.status = NOT_RECONCILED
-    if judgement.describes_output and (reason := first_reason(rule_set.alone, trace)):
-        judgement.reasons.append(reason)
-        judgement.is_finished = False
-    return choice, judgement
 
 
 def may_belong_to(trace: Trace, choice: Choice) -> bool:

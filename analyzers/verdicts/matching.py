@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 from markertrace.analyzers.facts.client import Choice, Route
@@ -25,15 +25,15 @@ from markertrace.analyzers.verdicts.contents import begin_alike, seems_to_differ
 from markertrace.analyzers.verdicts.judgement import may_belong_to
 from markertrace.analyzers.verdicts.model import Trace
 from markertrace.analyzers.verdicts.ranks import trace_of
-from markertrace.analyzers.verdicts.ruleset import RuleSet, Search, Unmatched, first_reason
+from markertrace.analyzers.verdicts.ruleset import RuleSet, Search, Unmatched, Untraced, first_reason
 from markertrace.analyzers.verdicts.starts import describe_drops, judge_start
 from markertrace.format.names import worker_name
-from markertrace.format.records import pack_tokens, prompt_digest
+from markertrace.format.records import digest_of
 
 OPENING_TOKENS = 32
 MAX_NAMES = 3
 _KEEP_THE_ID = "Keep the response's id."
-_BEAM_NAME = re.compile(rb"(.+?)(?:-[0-9]+)?-[0-9a-f]{16,32}-beam-[0-9]+")
+_BEAM_NAME = re.compile(r"(.+?)(?:-[0-9]+)?-[0-9a-f]{16,32}-beam-[0-9]+")
 
 
 class _Opening(NamedTuple):
@@ -56,9 +56,15 @@ class NativeMatcher:
         self._signs_of_loss = signs_of_loss + "".join(drops[:2])
         self._tracer_dropped_records = bool(drops)
 
+    def outputs_behind(self, choice: Choice) -> list[Choice]:
+        return [choice]
+
     def match(self, choice: Choice) -> Trace | Unmatched:
         if reason := first_reason(self._rule_set.response, choice):
             return Unmatched(reason, self._claim_of_unjudged(choice))
+        return self._match_by_search(choice)
+
+    def _match_by_search(self, choice: Choice) -> Trace | Unmatched:
         search = self._search(choice)
         if not search.fits:
             search = self._with_likely_causes(search, choice)
@@ -70,14 +76,18 @@ class NativeMatcher:
             if reason := first_reason(self._rule_set.claims, len(responses)):
                 yield key, reason
 
-    def all_traces(self) -> Iterator[Trace]:
-        return map(self._trace, self._log.all_requests())
+    def all_traces(self, is_wanted: Callable[[str], bool]) -> Iterator[Trace | Untraced]:
+        return map(self._trace, self._requests(filter(is_wanted, self._log.names())))
+
+    def _requests(self, names: Iterable[str]) -> Iterator[LoggedRequest]:
+        for name in names:
+            yield from self._log.all_named(name).requests
 
     def _trace(self, request: LoggedRequest) -> Trace:
         return trace_of(self._rule_set, request, self._starts[request.key.engine])
 
     def _search(self, choice: Choice) -> Search:
-        digest = prompt_digest(pack_tokens(choice.prompt))
+        digest = digest_of(choice.prompt)
         return self._by_content(choice, digest) if choice.id is None else self._by_id(choice, choice.id, digest)
 
     def _claim_of_unjudged(self, choice: Choice) -> str | None:
@@ -134,7 +144,7 @@ class NativeMatcher:
     def _openings(self) -> dict[str | None, list[_Opening]]:
         """By prompt digest, and under None where the prompt is in doubt."""
         openings: dict[str | None, list[_Opening]] = defaultdict(list)
-        for request in self._log.all_requests():
+        for request in self._requests(self._log.names()):
             digests = {digest for records in request.ranks.values() if (digest := prompt_digest_in(records))}
             trace = self._trace(request)
             is_whole = not trace.reasons and trace.longest.ended
@@ -147,13 +157,13 @@ class NativeMatcher:
         if not any(self._log.names()):
             failures = (reason for start in self.starts for reason in start.reasons)
             failed_start = next((reason for reason in failures if reason.code == Code.SELFTEST_FAILED), None)
-        is_beam_search = choice.id is not None and choice.id.encode(errors="replace") in self._beam_search_ids
+        is_beam_search = choice.id is not None and choice.id in self._beam_search_ids
         return search._replace(
             is_beam_search=is_beam_search, failed_start=failed_start, signs_of_loss=self._signs_of_loss
         )
 
     @functools.cached_property
-    def _beam_search_ids(self) -> set[bytes]:
+    def _beam_search_ids(self) -> set[str]:
         return {beam[1] for name in self._log.names() if (beam := _BEAM_NAME.fullmatch(name))}
 
 

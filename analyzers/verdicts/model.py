@@ -9,6 +9,7 @@ from markertrace.analyzers.verdicts.codes import Reason
 from markertrace.format.bodies import Number, Settings
 from markertrace.format.header import Header, Markers
 from markertrace.format.records import UNSEEN
+from markertrace.format.served import ServedOutput
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +86,18 @@ class Trace:
     start: ServerStart
     ranks: Mapping[int, RankTrace]
     reasons: list[Reason]
+    #: The server's own record of its output. Only rule sets that use those records are given it.
+    served: ServedOutput | None = None
+    #: When it reached the workers, in seconds since 1970.
+    time: int | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        return bool(self.ranks) and not self.reasons and not self.start.reasons
+
+    @property
+    def is_masked(self) -> bool:
+        return any(view.settings.masked for view in self.ranks.values())
 
     @property
     def longest(self) -> RankTrace:

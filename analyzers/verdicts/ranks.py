@@ -50,7 +50,9 @@ def trace_of(rule_set: RuleSet, request: LoggedRequest, start: ServerStart) -> T
             cause = (start.signs_of_loss or _ROTATION) if result.code == Code.MISSING_RECORD else ""
             reasons.append(Reason(result.code, f"rank {rank} {result.message}.{cause}"))
     name, engine, serial = request.key
-    return Trace(name.decode(errors="replace"), f"{name!r} {engine} {serial!r}", start, ranks, reasons[:MAX_REASONS])
+    key, settings = f"{name!r} {engine} {serial!r}", request.settings
+    time = settings.time if settings else None
+    return Trace(name.decode(errors="replace"), key, start, ranks, reasons[:MAX_REASONS], time=time)
 
 
 def _judge_rank(rule_set: RuleSet, records: RankRecords) -> RankTrace | Reason:

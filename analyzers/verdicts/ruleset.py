@@ -12,6 +12,7 @@ from markertrace.analyzers.facts.native import ProcessRecords, RankRecords
 from markertrace.analyzers.facts.survey import ClientSurvey, LogSurvey
 from markertrace.analyzers.verdicts.codes import Reason, Verdict
 from markertrace.analyzers.verdicts.model import RankTrace, ServerStart, Trace
+from markertrace.format.served import ServedOutput
 
 Facts = TypeVarTuple("Facts")
 
@@ -24,6 +25,9 @@ class Search(NamedTuple):
     not_ruled_out: Sequence[Trace] = ()
     tracer_dropped_records: bool = False
     has_other_prompt: bool = False  # a request has its id, and another prompt
+    has_only_a_prefill: bool = False
+    #: The server's records that may be of this response, and have no trace.
+    untraced: Sequence[ServedOutput] = ()
     is_beam_search: bool = False
     failed_start: Reason | None = None  # a selftest failed, and the logs hold no request at all
     signs_of_loss: str = ""
@@ -35,6 +39,18 @@ class Unmatched(NamedTuple):
     reason: Reason
     #: The key of the one trace that may be its own all the same, as when only the response is cut short.
     claim: str | None = None
+
+
+class Untraced(NamedTuple):
+    """A request that only the server recorded."""
+
+    name: str
+    served: ServedOutput
+    reason: Reason
+
+    @property
+    def time(self) -> int | None:
+        return self.served.time
 
 
 class OrderedMatches(NamedTuple):
@@ -58,9 +74,13 @@ class RuleSet:
     """Within a stage, the first reason ends it and a rule may rely on those before it, unless it says "all apply"."""
 
     name: str
+    #: Whether responses are matched by id alone, and traces joined with the server's records. See `id_matching.py`.
+    matches_by_id: bool = False
 
     logs: Sequence[Callable[[LogSurvey], Reason | None]]
     client_files: Sequence[Callable[[ClientSurvey], Reason | None]]  # all apply
+    #: A response that one of these objects to skips the next stage, and is still shown its trace.
+    delivery: Sequence[Callable[[Choice], Reason | None]] = ()
     response: Sequence[Callable[[Choice], Reason | None]]
 
     # Our own format.
@@ -83,8 +103,11 @@ class RuleSet:
     agreement: Sequence[Callable[[Trace, Choice], Reason | None]]
     proof: Sequence[Callable[[Trace, Choice], Reason | None]]
     close: Sequence[Callable[[CloseVerdict], Reason | None]]
-    # A trace without a response.
+    # A response without token ids, against the output that the log gives it.
+    stated: Sequence[Callable[[Choice, Choice], Reason | None]] = ()
+    # A trace that only the workers vouch for: whether it is finished, and what else it lacks. Its closes keep verdicts.
     alone: Sequence[Callable[[Trace], Reason | None]]
+    lacking: Sequence[Callable[[Trace], Reason | None]] = ()
 
 
 def first_reason(rules: Iterable[Callable[[*Facts], Reason | None]], *facts: *Facts) -> Reason | None:

@@ -1,13 +1,25 @@
 """The rule sets, each with every one of its rules in the order that they apply.
 
-A second version is another `replace(...)` at the end, with the stages that differ.
+A new version is another `replace(...)` at the end, with the stages that differ.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from markertrace.analyzers.verdicts import admission, anvil, anvil_matching, comparison, matching, ranks, starts
+from markertrace.analyzers.verdicts import (
+    admission,
+    anvil,
+    anvil_matching,
+    clients,
+    comparison,
+    hidden,
+    id_matching,
+    matching,
+    ranks,
+    served,
+    starts,
+)
 from markertrace.analyzers.verdicts.ruleset import RuleSet
 from markertrace.errors import MarkertraceError
 from markertrace.format.records import NATIVE
@@ -50,6 +62,7 @@ EXACT_1 = RuleSet(
         ranks.lengths_add_up,
         ranks.tracer_did_not_give_up,
         ranks.no_record_is_lost,
+        hidden.log_holds_every_token,
     ),
     rank=(
         ranks.stores_agree_with_commits,
@@ -117,8 +130,60 @@ STOP_AWARE_1 = replace(
     alone=(comparison.request_has_finished,),
 )
 
+STOP_AWARE_2 = replace(
+    STOP_AWARE_1,
+    name="stop-aware/2",
+    matches_by_id=True,
+    delivery=(clients.request_succeeded,),
+    response=(
+        admission.response_is_readable,
+        clients.response_has_an_id_or_all_token_ids,
+        admission.response_is_finished,
+        admission.usage_agrees_with_token_ids,
+    ),
+    records=(
+        ranks.records_are_in_their_places,
+        ranks.resumptions_follow_observed_tokens,
+        ranks.lengths_add_up,
+        ranks.tracer_did_not_give_up,
+        ranks.no_record_is_lost,
+    ),
+    search=(
+        id_matching.log_has_tokens_to_match_by,
+        matching.at_most_one_request_fits,
+        id_matching.no_untraced_request_fits_too,
+        matching.other_requests_are_ruled_out,
+        matching.its_own_trace_was_not_dropped,
+        matching.prompt_is_the_traced_one,
+        matching.was_not_a_beam_search,
+        matching.server_got_past_its_selftest,
+        id_matching.some_trace_fits,
+    ),
+    agreement=(
+        comparison.every_rank_is_present,
+        comparison.no_rank_is_unexpected,
+        comparison.ranks_agree,
+        comparison.response_is_a_prefix_of_the_commits,
+        served.commits_cover_the_servers_record,
+        served.servers_record_has_this_length,
+        served.servers_record_has_this_digest,
+        served.servers_record_has_these_marks,
+    ),
+    stated=(
+        clients.usage_counts_the_logged_tokens,
+        clients.response_ends_as_logged,
+    ),
+    lacking=(served.server_recorded_it,),
+)
+
 #: A name without a version means the newest.
-BY_NAME = {"exact/1": EXACT_1, "stop-aware/1": STOP_AWARE_1, "exact": EXACT_1, "stop-aware": STOP_AWARE_1}
+BY_NAME = {
+    "exact/1": EXACT_1,
+    "stop-aware/1": STOP_AWARE_1,
+    "stop-aware/2": STOP_AWARE_2,
+    "exact": EXACT_1,
+    "stop-aware": STOP_AWARE_2,
+}
 
 
 def resolve(name: str) -> RuleSet:
@@ -131,8 +196,15 @@ def default_for(trace_format: str) -> RuleSet:
     return resolve("stop-aware" if trace_format == NATIVE else "exact/1")
 
 
+def for_format(rule_set: RuleSet, trace_format: str) -> RuleSet:
+    """marker-trace/v1 has no ids and no server's records, so stop-aware/1 is the newest set that can judge it."""
+    if rule_set.matches_by_id and trace_format != NATIVE:
+        return resolve("stop-aware/1")
+    return rule_set
+
+
 def for_traces_alone(asked_for: RuleSet | None) -> RuleSet:
     """The exact rules compare with a response, so they cannot apply without one."""
-    if asked_for is None or asked_for.name.startswith("exact/"):
+    if asked_for is None:
         return resolve("stop-aware")
-    return asked_for
+    return resolve("stop-aware/1") if asked_for.name == "exact/1" else asked_for

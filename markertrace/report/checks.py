@@ -12,6 +12,7 @@ from markertrace.analyzers.verdicts.codes import NOT_RECONCILED, UNKNOWN, Code
 from markertrace.format.records import OBSERVATIONS
 
 MAX_NUMBER = sys.maxsize
+_WHAT_CAN_BE_LACKING = (Code.INCOMPLETE_TRACE, Code.NO_SERVER_RECORD, Code.REQUEST_FAILED)
 #: The analyzer always writes these, but their fields have defaults, so a lost key would read as "no budget".
 _REQUIRED_KEYS = frozenset({"budget", "reasoning_tokens", "forced_indices", "ended", "tail"})
 
@@ -46,7 +47,7 @@ def status_fits(request: Entry) -> bool:
     """Whether the status is the one that its reasons and closes allow."""
     if request.status == UNKNOWN:
         return bool(request.reasons)
-    allowed_codes = (Code.INCOMPLETE_TRACE,) if request.status == NOT_RECONCILED else ()
+    allowed_codes = _WHAT_CAN_BE_LACKING if request.status == NOT_RECONCILED else ()
     for reason in request.reasons:
         if reason.code not in allowed_codes:
             return False

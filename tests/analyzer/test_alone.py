@@ -1,11 +1,11 @@
-"""Logs without responses: the workers' word, which is never a mask and never hides that a request is unfinished."""
+"""Logs without responses or the server's records: the workers' word, which is never a mask."""
 
 from dataclasses import replace
 
 import pytest
 
 from markertrace.analyzers.analyze import main
-from tests.traces import traced
+from tests.traces import reasons, traced
 
 RUNNING = traced("r r X! a a", max_tokens=99).without(kind="end")
 
@@ -16,7 +16,8 @@ def alone(evidence):
 
 def test_a_finished_request_has_verdicts_and_no_mask():
     entry = alone(traced("r r X! a $"))
-    assert (entry["status"], entry["reasons"], entry["forced_indices"]) == ("not_reconciled", [], None)
+    assert (entry["status"], entry["forced_indices"]) == ("not_reconciled", None)
+    assert [reason["code"] for reason in entry["reasons"]] == ["no_server_record"]
     assert entry["closes"][0]["verdict"] == "forced"
 
 
@@ -31,7 +32,7 @@ def test_a_finished_request_has_verdicts_and_no_mask():
     ids=["a stop token", "a cap", "an end record", "an end record on one rank"],
 )
 def test_any_of_these_shows_that_a_request_finished(evidence):
-    assert alone(evidence)["reasons"] == []
+    assert reasons(evidence, responses=None) == ["no_server_record"]
 
 
 def test_an_unfinished_request_says_so_and_has_no_ending():

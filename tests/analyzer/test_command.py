@@ -105,7 +105,7 @@ def test_traces_alone_are_summarised_as_not_reconciled(tmp_path, capsys):
     evidence = MIXED + traced("r X a $ O r r X!", id="d", serial=4)
     assert main([*flags(evidence, tmp_path)[:2], "--output", str(tmp_path / "out")]) == 0
     summary = json.loads((tmp_path / "out").read_text())
-    assert "NOT RECONCILED" in capsys.readouterr().out
+    assert "not checked against a response" in capsys.readouterr().out
     assert {summary["status"], *(entry["status"] for entry in summary["requests"])} == {"not_reconciled"}
     assert summary["summary"]["closes"] == {"forced": 2, "sampled": 3, "unknown": 0}
     assert summary["summary"]["findings"] == {"post_stop_tail": 1, "repeated_close": 1}

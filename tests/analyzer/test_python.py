@@ -65,7 +65,7 @@ def test_progress_reaches_its_total():
 def test_rules_that_need_a_response_are_not_silently_dropped_without_one():
     receipt = HEALTHY.receipt(responses=None, rules="exact/1")
     assert receipt["rules"] == "stop-aware/1"
-    assert "exact/1 needs a response" in receipt["notes"][1]
+    assert "exact/1 needs a response" in receipt["notes"][0]
     assert len(HEALTHY.receipt(responses=None, rules="stop-aware")["notes"]) == 1
 
 

@@ -25,7 +25,7 @@ def test_each_close_has_its_own_verdict(anvil, rules):
 
 
 def test_the_default_rules_follow_the_format():
-    assert traced(HEALTHY).receipt(rules=None)["rules"] == "stop-aware/1"
+    assert traced(HEALTHY).receipt(rules=None)["rules"] == "stop-aware/2"
     assert traced(HEALTHY, anvil=True).receipt(rules=None)["rules"] == "exact/1"
 
 
@@ -244,7 +244,7 @@ def test_a_anvil_tracer_that_gave_up_is_unknown():
         {"token_ids": [1, 1, 101, 2], "finish_reason": "length"},
         {"token_ids": [1, 1, 101, 2, 9, 2], "finish_reason": "abort"},
         {"stop_reason": 2},
-        {"finish_reason": "error"},
+        {"finish_reason": "content_filter"},
     ],
 )
 def test_a_response_must_end_where_the_engine_stops(anvil, fields):
@@ -309,8 +309,7 @@ def test_a_response_without_its_id_matches_by_content_if_only_one_fits():
 @pytest.mark.parametrize(
     ("change", "code", "named"),
     [
-        (lambda r: r.pop("prompt_token_ids"), "missing_field", "prompt_token_ids"),
-        (choice(token_ids=None), "missing_field", "return_token_ids"),
+        (lambda r: (r.pop("id"), r.pop("prompt_token_ids")), "missing_field", "Keep the response's id"),
         (choice(token_ids=[1, True]), "malformed_response", "token_ids"),
         (choice(token_ids=[1.0]), "malformed_response", "token_ids"),
         (choice(finish_reason=None), "incomplete_response", "finish_reason"),
@@ -322,6 +321,16 @@ def test_a_response_that_cannot_be_judged_names_the_cause(change, code, named):
     evidence = traced(HEALTHY).with_response(change)
     assert reasons(evidence) == [code]
     assert named in message(evidence)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [(lambda r: r.pop("prompt_token_ids"), "prompt_token_ids"), (choice(token_ids=None), "return_token_ids")],
+)
+def test_the_first_rules_need_every_token_id(change, named):
+    (reason,) = traced(HEALTHY).with_response(change).entry(rules="stop-aware/1")["reasons"]
+    assert reason["code"] == "missing_field"
+    assert named in reason["message"]
 
 
 def test_a_newer_format_asks_for_an_upgrade():

@@ -88,7 +88,7 @@ def test_mixed_streams_of_the_generate_route_are_told_apart_too():
 
 def test_a_response_that_cannot_be_judged_keeps_its_id():
     evidence = replace(traced(FORCED), responses=[{"id": "msg_1", "type": "message"}])
-    assert (evidence.entry()["id"], reasons(evidence)) == ("msg_1", ["missing_field"])
+    assert (evidence.entry()["id"], reasons(evidence)) == ("msg_1", ["incomplete_response"])
 
 
 def test_a_request_that_cannot_be_ruled_out_is_named():

@@ -17,6 +17,14 @@ def expected(name):
     return json.loads((CASES / name / EXPECTED).read_text())
 
 
+def outcomes(name):
+    """By rule set. A set that is newer than the case has a file of its own, as no stored file is ever changed."""
+    stored = expected(name)["outcomes"]
+    for path in sorted((CASES / name).glob("outcome-*.json")):
+        stored |= json.loads(path.read_text())
+    return stored
+
+
 def judged(name, rules):
     """The frozen part of a receipt. Messages and findings may change."""
     folder, stored = CASES / name, expected(name)

@@ -9,15 +9,20 @@ import pytest
 from markertrace.analyzers.verdicts import sets
 from markertrace.analyzers.verdicts.codes import Code
 from tests.conftest import ROOT
-from tests.corpus.cases import CASES, expected, judged, names
+from tests.corpus.cases import CASES, judged, names, outcomes
+
+
+def applies(rules, trace_format):
+    return trace_format == "native" or not RULE_SETS[rules].matches_by_id
+
 
 RULE_SETS = {rule_set.name: rule_set for rule_set in sets.BY_NAME.values()}
-STORED = [(name, rules, outcome) for name in names() for rules, outcome in expected(name)["outcomes"].items()]
+STORED = [(name, rules, outcome) for name in names() for rules, outcome in outcomes(name).items()]
 EVERY_RULE = [
     pytest.param(rule_set, stage, rule, id=f"{rule_set.name}-{stage}-{rule.__name__}")
     for rule_set in RULE_SETS.values()
     for stage, rules in vars(rule_set).items()
-    if stage != "name"
+    if isinstance(rules, tuple) and applies(rule_set.name, "anvil" if stage.startswith("anvil") else "native")
     for rule in rules
 ]
 
@@ -31,6 +36,8 @@ NEVER_IN_NATIVE = {"missing_start", "missing_step"}
 
 def cannot_occur(trace_format, rules):
     codes = set(NEVER_IN_ANVIL if trace_format == "anvil" else NEVER_IN_NATIVE)
+    if not RULE_SETS[rules].matches_by_id:
+        codes |= {"no_server_record", "request_failed"}
     if rules.startswith("exact"):
         codes.add("stop_mismatch")
     elif trace_format == "native":
@@ -43,12 +50,19 @@ def test_a_stored_case_keeps_its_outcome(name, rules, outcome):
     assert judged(name, rules) == outcome
 
 
-@pytest.mark.parametrize("rules", RULE_SETS)
-@pytest.mark.parametrize("trace_format", ["native", "anvil"])
+@pytest.mark.parametrize(
+    ("trace_format", "rules"),
+    [
+        (trace_format, rules)
+        for rules in RULE_SETS
+        for trace_format in ("native", "anvil")
+        if applies(rules, trace_format)
+    ],
+)
 def test_every_code_and_verdict_is_stored_wherever_it_can_occur(trace_format, rules):
-    outcomes = [outcome for name, used, outcome in STORED if used == rules and name.startswith(trace_format)]
-    entries = [entry for outcome in outcomes for entry in outcome["requests"]]
-    codes = {code for part in outcomes + entries for code in part["reasons"]}
+    stored = [outcome for name, used, outcome in STORED if used == rules and name.startswith(trace_format)]
+    entries = [entry for outcome in stored for entry in outcome["requests"]]
+    codes = {code for part in stored + entries for code in part["reasons"]}
     assert codes == set(Code) - cannot_occur(trace_format, rules)
     assert {verdict for entry in entries for _, verdict in entry["closes"]} == {"forced", "sampled", "unknown"}
     assert any(entry["forced_indices"] for entry in entries)
@@ -86,7 +100,7 @@ def test_the_corpus_is_only_ever_added_to():
 
 
 def test_the_docs_explain_every_code():
-    table = (ROOT / "docs" / "rules.md").read_text().partition("## Reasons for unknown")[2].partition("\n## ")[0]
+    table = (ROOT / "docs" / "rules.md").read_text().partition("## Reasons\n")[2].partition("\n## ")[0]
     first_cells = "".join(re.findall(r"(?m)^\| (`[^|]+)\|", table))
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(Code)
 

@@ -11,7 +11,9 @@ from tests.released.rig import BUNDLES, STORED, copy_bundle, differences, marker
 
 RECEIPTS = STORED / "receipts"
 TRACE, STARTUP = BUNDLES / "private/logs/trace.log", BUNDLES / "private/logs/startup.log"
-LOG_FLAGS = ("--logs", TRACE, "--startup-logs", STARTUP)
+#: The release's default.
+RULES = "stop-aware/1"
+LOG_FLAGS = ("--logs", TRACE, "--startup-logs", STARTUP, "--rules", RULES, "--planned-rules", RULES)
 #: What each receipt was made from, besides those logs.
 RESPONSES = {
     "reconciled": BUNDLES / "private/responses",
@@ -46,10 +48,20 @@ def test_the_command_prints_the_same_rows():
 def test_the_function_gives_the_same_receipt(name):
     stored = corrected(name)
     responses = [RESPONSES[name]] if RESPONSES[name] else None
-    receipt = analyze(logs=[TRACE], startup_logs=[STARTUP], responses=responses)
+    receipt = analyze(logs=[TRACE], startup_logs=[STARTUP], responses=responses, rules=RULES, planned_rules=RULES)
     assert receipt.status == stored["status"]
     assert differences(stored, receipt.document()) == []
     assert differences(stored["requests"], list(receipt.entries())) == []
+
+
+@pytest.mark.parametrize("name", RESPONSES)
+def test_todays_default_rules_change_only_their_name_and_say_what_a_log_alone_lacks(name):
+    expected = corrected(name) | {"rules": "stop-aware/2"}
+    receipt = analyze(logs=TRACE, startup_logs=STARTUP, responses=RESPONSES[name]).document()
+    if name == "logs-only":
+        assert receipt["summary"]["reasons"].pop("no_server_record") == len(receipt["requests"])
+        assert {request["reasons"].pop()["code"] for request in receipt["requests"]} == {"no_server_record"}
+    assert differences(expected, receipt) == []
 
 
 @pytest.mark.parametrize(("rules", "name"), [("stop-aware/1", "receipt.json"), ("exact/1", "receipt-exact-1.json")])

@@ -40,7 +40,7 @@ def test_the_answer_comes_first(page_of, outputs, headline):
 def test_a_trace_alone_is_marked_in_the_headline_and_on_each_request(page_of):
     page = page_of(requests(FORCED, SAMPLED).receipt(responses=None))
     assert page.one("h1") == "Not reconciled. By the trace alone: the budget forced 1 of 2 closes"
-    assert "NOT RECONCILED" in page.one("verdict")
+    assert "not checked against a response" in page.one("verdict")
     assert page.all("caution") == ["not reconciled"] * 2
 
 

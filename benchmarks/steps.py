@@ -18,7 +18,7 @@ class SynchronisingTracer(V2Tracer):
 
     def _stage(self, *args, **options):
         result = super()._stage(*args, **options)
-        self.observer._notes.cpu().tolist()
+        self.observer.notes.cpu().tolist()
         return result
 
     def commit(self, slots, tokens, counts):

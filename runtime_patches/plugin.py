@@ -1,4 +1,4 @@
-"""The `vllm.general_plugins` entry. Without MARKERTRACE=1 it imports nothing and hooks nothing.
+"""The `vllm.general_plugins` entry. Without MARKERTRACE=1 or MARKERTRACE_LIVE, it imports nothing and hooks nothing.
 
 vLLM only logs a plugin that fails to load, and serves on. So all that can fail waits for `init_device`, where an
 error stops the server with no weights loaded.
@@ -18,7 +18,11 @@ def register() -> None:
     switch = os.environ.get("MARKERTRACE", "")
     if switch not in ("", "0", "1"):
         print(f"markertrace: MARKERTRACE is {switch!r}, so tracing is off. Set it to 1.", file=sys.stderr)
-    if switch != "1" or is_registered():
+    is_live = switch != "0" and os.environ.get("MARKERTRACE_LIVE", "") not in (
+        "",
+        "0",
+    )  # a wrong value is refused later
+    if not (switch == "1" or is_live) or is_registered():
         return
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -35,9 +39,14 @@ def register() -> None:
     WorkerWrapperBase.init_device = init_device
     os.environ[_RAY_PREFIXES] = ",".join(filter(None, (os.environ.get(_RAY_PREFIXES), "MARKERTRACE")))
 
-    from markertrace.runtime_patches.frontend import hooks, recorder
+    if switch == "1":
+        from markertrace.runtime_patches.frontend import hooks, recorder
 
-    hooks.subscribe("the server's record", recorder.recorder_for)
+        hooks.subscribe("the server's record", recorder.recorder_for)
+    if is_live:
+        from markertrace.runtime_patches.live import start as live
+
+        live.register()
 
 
 def is_registered() -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 
 from markertrace.errors import Refused
 from markertrace.format.header import COPIED, MAPPED, Build
+from markertrace.runtime_patches.live import start as live_start
+from markertrace.runtime_patches.live.switch import LiveMode, live_mode
 from markertrace.runtime_patches.patches.provenance import describe_installed_build
 from markertrace.runtime_patches.runners import refusals, v2_hooks
 from markertrace.runtime_patches.runners.refusals import say
@@ -16,6 +18,7 @@ from markertrace.runtime_patches.tracer.disclosure import Disclosure
 from markertrace.runtime_patches.tracer.header import header_of, markers_of, shape_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.settings import StepPath, TracerSettings, why_not_mapped
+from markertrace.runtime_patches.tracer.sinks import Nowhere
 from markertrace.selftests import devices, gates
 from markertrace.selftests.results import SelftestReceipt
 
@@ -32,6 +35,8 @@ def _start(worker: Any) -> None:
     settings = TracerSettings.read(os.environ)
     refusals.check_runner(worker.model_runner)
     refusals.check_config(worker.vllm_config)
+    if live_mode(os.environ) is not LiveMode.OFF:
+        live_start.check_server()
     build = describe_installed_build()
     _wait_for_ranks(RANK_SKEW_S, "Set MARKERTRACE=1 on every node.")
     if worker.model_runner.is_last_pp_rank:  # no other stage samples
@@ -44,7 +49,9 @@ def _start_sampling_rank(worker: Any, settings: TracerSettings, build: Build) ->
 
     group, runner = get_tp_group(), worker.model_runner
     process = process_identity(group.broadcast_object(os.urandom(4).hex()), group.rank_in_group)
-    log = TraceLog(process, settings.open_sink(process))
+    is_live, keeps_trace = live_mode(os.environ) is not LiveMode.OFF, os.environ.get("MARKERTRACE") == "1"
+    live_start.check_ranks_agree(group, is_live)
+    log = TraceLog(process, settings.open_sink(process) if keeps_trace else Nowhere())
     markers, shape = markers_of(worker.vllm_config), shape_of(runner)
 
     def timed_out(receipt: SelftestReceipt) -> None:
@@ -67,9 +74,11 @@ def _start_sampling_rank(worker: Any, settings: TracerSettings, build: Build) ->
     header = header_of(worker, build, receipt.device, receipt.summary(), settings, path)
     if not log.announce(receipt.to_json(), header.to_json()):
         say(f"{rank}: the trace cannot be written. Requests will be unknown until there is room.")
-    say(f"{rank}: {receipt.headline}. Tracing to {settings.folder or 'standard output'}.")
+    kept = f"Tracing to {settings.folder or 'standard output'}" if keeps_trace else "No trace without MARKERTRACE=1"
+    say(f"{rank}: {receipt.headline}. {kept}.{' Live verdicts are on.' if is_live else ''}")
     disclosure = Disclosure(settings.markers_only, header.roles)
-    v2_hooks.install(worker, markers, shape, log, settings.detail == "steps", path, disclosure)
+    more_hooks = live_start.hook_runner if is_live else None
+    v2_hooks.install(worker, markers, shape, log, settings.detail == "steps", path, disclosure, more_hooks)
 
 
 def _safe_ring(wanted: str, device: Any, rank: str) -> str:

@@ -13,7 +13,7 @@ from markertrace.analyzers.findings.prompts import PromptEnd, prompt_end_of_trac
 from markertrace.analyzers.findings.spans import Span, find_spans
 from markertrace.analyzers.verdicts.codes import FORCED
 from markertrace.analyzers.verdicts.judgement import Judgement, stored_origins
-from markertrace.analyzers.verdicts.model import Trace
+from markertrace.analyzers.verdicts.model import Store, Trace
 from markertrace.format.families import FAMILIES
 from markertrace.format.header import Markers
 from markertrace.format.records import occurrences
@@ -176,6 +176,13 @@ class TracedOutput(Output):
 
     def is_forced(self, index: int) -> bool:
         return self._origins.get(index) == FORCED
+
+    def first_store_of(self, index: int) -> Store:
+        """Where the forced end that wrote this token began, as the budget may force a phrase before the close."""
+        earliest = index - len(self.markers.forced_end) + 1
+        while index > earliest and self.is_forced(index - 1):
+            index -= 1
+        return self.stores[index]
 
     def is_lost(self, index: int) -> bool:
         """Whether the budget stored to this row, and another token came out."""

@@ -100,15 +100,7 @@ def _add_evidence(closes: list[Close], output: TracedOutput) -> None:
         close.shaping = shaping
         close.ranks = [_rank_evidence(rank, view, kept[rank], deciding) for rank, view in trace.ranks.items()]
         if close.verdict == FORCED:
-            _add_first_store(close, output.stores[_first_forced_index(output, deciding)])
-
-
-def _first_forced_index(output: TracedOutput, index: int) -> int:
-    """The budget may force a phrase before the close."""
-    earliest = index - len(output.markers.forced_end) + 1
-    while index > earliest and output.is_forced(index - 1):
-        index -= 1
-    return index
+            _add_first_store(close, output.first_store_of(deciding))
 
 
 def _add_first_store(close: Close, store: Store) -> None:

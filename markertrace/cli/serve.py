@@ -15,12 +15,14 @@ def serve(context: typer.Context) -> None:
     """Run `vllm serve` with tracing on: markertrace serve MODEL [vllm serve flags]."""
     from markertrace.rehearsal.server import require_vllm
     from markertrace.runtime_patches import plugin
+    from markertrace.runtime_patches.live.switch import live_mode
     from markertrace.runtime_patches.tracer.settings import TracerSettings
 
     require_vllm()
     if not context.args:
         raise MarkertraceError("Name a model: markertrace serve MODEL [vllm serve flags]")
     TracerSettings.read(os.environ)
+    live_mode(os.environ)
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and "markertrace" not in allowed.split(","):
         raise Refused(f"VLLM_PLUGINS={allowed} keeps vLLM from loading the tracer. Add markertrace to that list.")

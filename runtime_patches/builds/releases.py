@@ -25,6 +25,9 @@ MODEL_CONFIG = "vllm/config/model.py"
 OUTPUT_PROCESSOR = "vllm/v1/engine/output_processor.py"
 ASYNC_ENGINE = "vllm/v1/engine/async_llm.py"
 OFFLINE_ENGINE = "vllm/v1/engine/llm_engine.py"
+ASYNC_OUTPUT = "vllm/v1/worker/gpu/async_utils.py"
+SCHEDULER = "vllm/v1/core/sched/scheduler.py"
+OUTPUTS = "vllm/outputs.py"
 
 WATCHED_FILES: tuple[str, ...] = (BUDGET, SAMPLER, RUNNER, WORKER, TOP_P, MODEL_CONFIG)
 
@@ -75,7 +78,20 @@ FRONT_END = HookGroup(
         Hook(OFFLINE_ENGINE, "LLMEngine.__init__", ("self", "vllm_config")),
     ),
 )
-GROUPS = (FRONT_END,)
+LIVE = HookGroup(
+    "live verdicts",
+    (
+        # The order of our copy and vLLM's wait for the device rests on these three bodies.
+        Hook(RUNNER, "GPUModelRunner.sample_tokens"),
+        Hook(ASYNC_OUTPUT, "AsyncOutput.__init__"),
+        Hook(ASYNC_OUTPUT, "AsyncOutput.get_output"),
+        # A note fits its tokens only if these two keep the first rows of a step, in order.
+        Hook(SCHEDULER, "Scheduler.update_from_output"),
+        Hook(OUTPUT_PROCESSOR, "OutputProcessor.process_outputs"),
+        Hook(OUTPUTS, "RequestOutput.add"),
+    ),
+)
+GROUPS = (FRONT_END, LIVE)
 #: Every function that has a pin, unless any body will do.
 ALL_HOOKS = (*HOOKS, *(hook for group in GROUPS for hook in group.hooks))
 

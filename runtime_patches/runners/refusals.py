@@ -33,6 +33,8 @@ def errors_said() -> Iterator[None]:
         yield
     except MarkertraceError as error:
         say(str(error))
+        if os.environ.get("MARKERTRACE_LIVE", "") in ("1", "metrics") and "MARKERTRACE_LIVE" not in str(error):
+            say("MARKERTRACE_LIVE turns the tracer on too, as markertrace.enable() does. To go without, unset it.")
         raise
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from markertrace.format.header import Markers
@@ -16,7 +17,14 @@ from markertrace.runtime_patches.tracer.settings import StepPath
 
 
 def install(
-    worker: Any, markers: Markers, shape: Shape, log: TraceLog, every_step: bool, path: StepPath, disclosure: Disclosure
+    worker: Any,
+    markers: Markers,
+    shape: Shape,
+    log: TraceLog,
+    every_step: bool,
+    path: StepPath,
+    disclosure: Disclosure,
+    more_hooks: Callable[[Any, V2Tracer], None] | None = None,
 ) -> None:
     """The tracer is made when the model has loaded: outside sleep mode's pool, and before the cache is sized."""
     load_model = worker.load_model
@@ -31,6 +39,8 @@ def install(
         tracer.ids_are_randomised = ids_are_randomised()
         tracer.writer.start()
         _trace_steps(runner, tracer)
+        if more_hooks:
+            more_hooks(runner, tracer)
         _trace_requests_after_warm_up(worker, tracer)
 
     worker.load_model = load_then_trace

@@ -59,8 +59,8 @@ class Observer:
         self._max_rows = shape.slots * shape.rows
         self._ids = torch.tensor(ids, dtype=torch.int32, device=device)
         self._scratch = Scratch(ids, shape, device)
-        self._notes = torch.zeros(shape.slots, FIELDS, shape.rows, dtype=torch.int32, device=device)
-        self._step = 1
+        self.notes = torch.zeros(shape.slots, FIELDS, shape.rows, dtype=torch.int32, device=device)
+        self.step = 1
 
         self._budget = launcher(budget_kernel)
         self._note_stores = launcher(kernels.note_stores)
@@ -72,7 +72,7 @@ class Observer:
         self._gather_keywords = {"ROWS": shape.rows, "PADDED_ROWS": padded_rows, "num_warps": 1}
 
     def begin_step(self) -> None:
-        self._step = self._step % _STEPS_BEFORE_WRAP + 1
+        self.step = self.step % _STEPS_BEFORE_WRAP + 1
 
     def before_store(self, rows: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
         """Takes the arguments that vLLM is about to launch the budget's kernel with."""
@@ -86,14 +86,14 @@ class Observer:
         self._budget.launch(rows, variant, on_scratch, constants)
 
         note_args = (
-            self._notes, self._step, scratch, stride, self._ids, logits, logits_stride, logits.shape[1],
+            self.notes, self.step, scratch, stride, self._ids, logits, logits_stride, logits.shape[1],
             slots, local_rows, lengths, budgets, last_opens, last_closes,
         )  # fmt: skip
         # The budget's variant has the type of each of these tensors but the logits.
         self._note_stores.launch(rows, (logits_type, variant), note_args, self._stores_keywords)
 
     def no_launch(self, mark: int, slots: Any, local_rows: Any, lengths: Any) -> None:
-        args = (self._notes, self._step, mark, slots, local_rows, lengths)
+        args = (self.notes, self.step, mark, slots, local_rows, lengths)
         variant = (slots.dtype, local_rows.dtype, lengths.dtype)
         self._note_no_launch.launch(slots.shape[0], variant, args, self._no_launch_keywords)
 
@@ -102,8 +102,8 @@ class Observer:
         args = (
             slabs,
             first,
-            self._notes,
-            self._step,
+            self.notes,
+            self.step,
             slots,
             tokens,
             tokens.stride(0),

@@ -54,22 +54,8 @@ class Collated:
         rows = []
         for place in self.store_places[part.first_store : part.end_store].tolist():
             slab, row = divmod(place, self.slabs.shape[2])
-            note = self.slabs[slab, :, row]
-            words, reals = note.tolist(), note.view(np.float32)
-            store = StoreRow(
-                step=steps_before + slab - part.first_slab + 1,
-                position=words[layout.POSITION],
-                row=row,
-                rows_kept=self.rows_kept.item(slab),
-                token=words[layout.STORED_TOKEN],
-                logit=_number(reals.item(layout.LOGIT)),
-                probability=_number(reals.item(layout.PROBABILITY)),
-                top_token=words[layout.TOP_TOKEN],
-                budget=words[layout.BUDGET],
-                last_open=words[layout.LAST_OPEN],
-                last_close=words[layout.LAST_CLOSE],
-            )
-            rows.append(store)
+            step = steps_before + slab - part.first_slab + 1
+            rows.append(store_row(self.slabs[slab], row, self.rows_kept.item(slab), step))
         return Stores(rows)
 
     def steps(self, part: RequestPart, steps_before: int) -> Steps:
@@ -77,8 +63,27 @@ class Collated:
         for step, slab in enumerate(range(part.first_slab, part.end_slab), start=steps_before + 1):
             observed_rows = np.trim_zeros(self.slabs[slab, layout.MARK], "b")
             position, rows_kept = self.lengths_before.item(slab), self.rows_kept.item(slab)
-            rows.append(StepRow(step, position, rows_kept, _letters(observed_rows)))
+            rows.append(StepRow(step, position, rows_kept, letters_of(observed_rows)))
         return Steps(rows)
+
+
+def store_row(slab: Words, row: int, rows_kept: int, step: int) -> StoreRow:
+    """The store that was noted on one row of a slab."""
+    note = slab[:, row]
+    words, reals = note.tolist(), note.view(np.float32)
+    return StoreRow(
+        step=step,
+        position=words[layout.POSITION],
+        row=row,
+        rows_kept=rows_kept,
+        token=words[layout.STORED_TOKEN],
+        logit=_number(reals.item(layout.LOGIT)),
+        probability=_number(reals.item(layout.PROBABILITY)),
+        top_token=words[layout.TOP_TOKEN],
+        budget=words[layout.BUDGET],
+        last_open=words[layout.LAST_OPEN],
+        last_close=words[layout.LAST_CLOSE],
+    )
 
 
 class _Runs(NamedTuple):
@@ -121,7 +126,7 @@ def collate(slabs: Words, first_number: int, tenures: Sequence[SlotTenure], pace
     return Collated(
         per_request=map(RequestPart._make, zip(*columns, strict=True)),
         tokens=_field(slabs, layout.TOKEN).take(kept_places).tobytes(),
-        observations=_letters(marks.take(kept_places)),
+        observations=letters_of(marks.take(kept_places)),
         slabs=slabs,
         lengths_before=lengths_before,
         rows_kept=rows_kept,
@@ -177,7 +182,7 @@ def _clip(values: NDArray[Any], largest: int) -> Any:
     return np.minimum(np.maximum(values, 0), largest)
 
 
-def _letters(marks: Words) -> str:
+def letters_of(marks: Words) -> str:
     return marks.astype(np.uint8).tobytes().translate(_LETTERS).decode("latin-1")
 
 

@@ -31,7 +31,7 @@ class TraceLog:
         self._header_time, self._since_header = 0.0, 0
         self._sequence = 0
         self._lines: list[bytes] = []
-        self._lines_dropped = 0
+        self.lines_dropped = 0
         self._reported, self._report_serial = Dropped(requests=0, lines=0), _SELFTEST_SERIAL
 
     def announce(self, receipt: dict[str, Any], header: dict[str, Any] | None) -> bool:
@@ -41,7 +41,7 @@ class TraceLog:
             self._header = encode(header)
             self._add_header()
         self.flush()
-        return not self._lines_dropped
+        return not self.lines_dropped
 
     def write(self, request: Request, body: RecordBody | MaskedCommit) -> None:
         self._write_text(request, KIND_OF_TYPE[type(body)], encode(body.to_json()))
@@ -55,7 +55,7 @@ class TraceLog:
         self._sink.tidy()
 
     def flush(self, requests_dropped: int = 0) -> None:
-        counts = Dropped(requests_dropped, self._lines_dropped)
+        counts = Dropped(requests_dropped, self.lines_dropped)
         if counts != self._reported and self._lines:
             self._reported, self._report_serial = counts, self._report_serial + 1
             self._add("dropped", records.NO_REQUEST, self._report_serial, 0, encode(counts.to_json()))
@@ -64,7 +64,7 @@ class TraceLog:
         lines, self._lines = self._lines, []
         self._since_header += sum(map(len, lines))
         if dropped := self._sink.write(lines):
-            self._lines_dropped += dropped
+            self.lines_dropped += dropped
             self._since_header = HEADER_EVERY_BYTES + 1  # the header may have been among them
 
     def _write_text(self, request: Request, kind: str, text: bytes) -> None:

@@ -30,6 +30,19 @@ class Sink(Protocol):
         """Do what falls due with time. Call it before each round of writes, and when there is nothing to write."""
 
 
+class Nowhere:
+    """For live verdicts with no trace."""
+
+    def write(self, lines: list[bytes]) -> int:
+        return 0
+
+    def begins_a_file(self) -> bool:
+        return False
+
+    def tidy(self) -> None:
+        pass
+
+
 class Stdout:
     def __init__(self) -> None:
         self._descriptor = os.dup(1)  # vLLM points descriptor 1 at /dev/null for moments

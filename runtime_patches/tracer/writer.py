@@ -70,6 +70,11 @@ class Writer:
         self._thread.join(timeout_s)
 
     @property
+    def records_dropped(self) -> int:
+        """The requests given up and the lines not written, since the start."""
+        return self.requests_dropped + self._log.lines_dropped
+
+    @property
     def period_s(self) -> float:
         return period_for(len(self._tenures))
 

@@ -28,6 +28,7 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.tracer
+	$(BIN)/python -m benchmarks.live
 	$(BIN)/python -m benchmarks.analyzer
 
 # One folder to copy to a machine with a GPU. Installs nothing here.

@@ -1,4 +1,4 @@
-"""The figures that need a GPU: a soak of the ring, and the traced step against the untraced one.
+"""The figures that need a GPU: a soak of the ring, the order of the live notes' copy, and the traced step's time.
 
 With --device cpu it runs the same code once, in Triton's interpreter. That checks the benchmark and times nothing.
 """
@@ -28,7 +28,7 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     exits = "Exit 0: every target was met. Exit 1: one was missed. Exit 2: cannot run."
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__, epilog=exits)
     add = parser.add_argument
-    add("only", nargs="?", choices=("soak", "steps"), help="both by default")
+    add("only", nargs="?", choices=("soak", "live", "steps"), help="all by default")
     add("--device", choices=(CUDA, CPU), default=CPU if interpreter.is_active() else CUDA)
     add("--vllm-source", metavar="DIR", type=Path, help="use an unpacked wheel in place of an installed vLLM")
     add("--seconds", type=float, default=60, help="how long each measures, not counting compilation (default 60)")
@@ -41,14 +41,17 @@ def _measure(device: Any, options: argparse.Namespace) -> Iterator[Figure]:
     # These import Triton's kernels, so they must wait until it is set up for the device.
     import torch
 
-    from benchmarks import soak, step_times
+    from benchmarks import live_order, soak, step_times
 
     # Not the default stream, where a launch or a copy that ignored the current one would go unnoticed.
     with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
-        if options.only != "steps":
+        if options.only in (None, "soak"):
             with tempfile.TemporaryDirectory() as folder:
                 yield from soak.measure(device, Path(folder), options.seconds, options.ring)
-        if options.only != "soak":
+        if options.only in (None, "live"):
+            with tempfile.TemporaryDirectory() as folder:
+                yield from live_order.measure(device, Path(folder), options.seconds)
+        if options.only in (None, "steps"):
             with tempfile.TemporaryDirectory() as folder:
                 yield from step_times.measure(device, Path(folder), options.seconds)
 

@@ -45,6 +45,10 @@ class SoakRequest(NamedTuple):
     token: int  # all that its model says
     forced_at: int
 
+    @property
+    def budget(self) -> int:
+        return self.forced_at + 1  # its prompt has spent one token
+
 
 class _EagerReader:
     """Runs the writer's rounds back to back, where a server runs one or two a second, so that reads meet writes."""
@@ -81,14 +85,11 @@ class _EagerReader:
 
 def measure(device: Any, folder: Path, seconds: float, ring: str = COPIED) -> Iterator[Figure]:
     size, seconds = (ON_A_CPU, 0) if device.type == "cpu" else (ON_A_GPU, seconds)
-    path = dataclasses.replace(DEFAULT_PATH, ring=ring)
-    rig, _ = steps.prepared("traced", device, size.requests, folder / "trace", path=path)
-    for name in list(rig.histories):
-        rig.remove(name)
+    rig = empty_rig(device, folder / "trace", size, ring)
     forced_at, detail = {}, f"{ring} ring"
     with _EagerReader(rig.tracer) as reader, (folder / "responses").open("w") as responses:
-        for requests in _waves(size, seconds):
-            for response in _run_wave(rig, requests, size.steps):
+        for requests in waves(size, seconds):
+            for response in run_wave(rig, requests, size.steps):
                 print(json.dumps(response), file=responses)
             forced_at |= {request.name: request.forced_at for request in requests}
             if not reader.catches_up():
@@ -103,7 +104,16 @@ def measure(device: Any, folder: Path, seconds: float, ring: str = COPIED) -> It
         yield Figure("soak: no read met a slab in flight", int(reader.early_reads == 0), 0, "", met)
 
 
-def _waves(size: WaveSize, seconds: float) -> Iterator[list[SoakRequest]]:
+def empty_rig(device: Any, folder: Path, size: WaveSize, ring: str = COPIED) -> Rig:
+    """Traced, and with no request yet."""
+    path = dataclasses.replace(DEFAULT_PATH, ring=ring)
+    rig, _ = steps.prepared("traced", device, size.requests, folder, path=path)
+    for name in list(rig.histories):
+        rig.remove(name)
+    return rig
+
+
+def waves(size: WaveSize, seconds: float) -> Iterator[list[SoakRequest]]:
     """One wave that compiles, and then more until the time is up: at least one, which uses the slots again."""
     chance = random.Random(0)
 
@@ -120,12 +130,14 @@ def _waves(size: WaveSize, seconds: float) -> Iterator[list[SoakRequest]]:
         yield wave()
 
 
-def _run_wave(rig: Rig, requests: list[SoakRequest], step_count: int) -> Iterator[dict[str, Any]]:
+def run_wave(rig: Rig, requests: list[SoakRequest], step_count: int) -> Iterator[dict[str, Any]]:
     """Yields each request's tokens, from vLLM's own history, in the form of a response."""
     logits = torch.zeros(len(requests), ROWS, rig.shape.vocabulary, device=rig.device)
-    for number, (name, token, forced_at) in enumerate(requests):
-        rig.add(name, [OPEN, token], thinking_token_budget=forced_at + 1, temperature=0.0, max_tokens=4096)
-        logits[number, :, token] = 30.0
+    for number, request in enumerate(requests):
+        rig.add(
+            request.name, [OPEN, request.token], thinking_token_budget=request.budget, temperature=0.0, max_tokens=4096
+        )
+        logits[number, :, request.token] = 30.0
     logits = logits.flatten(end_dim=1)
     batch = rig.batch({request.name: [request.token] * (ROWS - 1) for request in requests})
     if rig.device.type == "cuda":

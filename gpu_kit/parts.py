@@ -118,8 +118,9 @@ PARTS = (
     Part("gates", 135, ("markertrace.selftests",), _judge_gates),
     Part("faulty-release", 90, ("markertrace.selftests",), _judge_faulty_release, release=FAULTY),
     Part("soak", 40, ("benchmarks.gpu", "soak", "--seconds", "10")),
-    Part("soak-mapped", 35, ("benchmarks.gpu", "soak", "--seconds", "10", "--ring", "mapped"), _judge_mapped_soak),
-    Part("steps", 75, ("benchmarks.gpu", "steps", "--seconds", "18"), _judge_steps),
+    Part("soak-mapped", 30, ("benchmarks.gpu", "soak", "--seconds", "10", "--ring", "mapped"), _judge_mapped_soak),
+    Part("live", 20, ("benchmarks.gpu", "live", "--seconds", "4")),
+    Part("steps", 65, ("benchmarks.gpu", "steps", "--seconds", "18"), _judge_steps),
     Part(
         "sanitizer",
         50,

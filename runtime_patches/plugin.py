@@ -18,10 +18,8 @@ def register() -> None:
     switch = os.environ.get("MARKERTRACE", "")
     if switch not in ("", "0", "1"):
         print(f"markertrace: MARKERTRACE is {switch!r}, so tracing is off. Set it to 1.", file=sys.stderr)
-    is_live = switch != "0" and os.environ.get("MARKERTRACE_LIVE", "") not in (
-        "",
-        "0",
-    )  # a wrong value is refused later
+    live_switch = os.environ.get("MARKERTRACE_LIVE", "")  # a wrong value is refused with the other settings
+    is_live = live_switch not in ("", "0") and switch != "0"
     if not (switch == "1" or is_live) or is_registered():
         return
     from vllm.v1.worker.worker_base import WorkerWrapperBase

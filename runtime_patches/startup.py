@@ -62,7 +62,7 @@ def _start_sampling_rank(worker: Any, settings: TracerSettings, build: Build) ->
 
     rank = f"rank {group.rank_in_group}"
     wanted = StepPath(settings.path.launches, _safe_ring(settings.path.ring, runner.device, rank))
-    options = gates.GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate, path=wanted)
+    options = gates.GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate, path=wanted, live=is_live)
     receipt = gates.run(runner.device, build, options, timed_out)
     if receipt.failure:
         log.announce(receipt.to_json(), None)

@@ -41,6 +41,7 @@ class GateOptions:
     waive_sampling: bool = False
     require_cupy: bool = False
     path: StepPath = DEFAULT_PATH
+    live: bool = True  # a server tests live verdicts only if it gives them
 
 
 def run(
@@ -103,7 +104,7 @@ def _witnessed_cases(
             f"CuPy is required, but {witness.facts['reason']}. It needs a GPU, the extra cuda12 or cuda13, "
             "and a home folder or CUPY_CACHE_DIR that it can write."
         )
-    return marker_gate.run(receipt.marker, device, options.markers, options.shape, witness, options.path)
+    return marker_gate.run(receipt.marker, device, options.markers, options.shape, witness, options.path, options.live)
 
 
 def _run_gate(gate: GateResult, cases: Iterable[CaseResult], device: Any, give_up: Callable[[], None]) -> None:

@@ -19,6 +19,7 @@ from markertrace.format.header import DIRECT, MAPPED, PLAIN, Markers
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.settings import StepPath
 from markertrace.selftests import devices, marker_cases
+from markertrace.selftests.live_trip import LiveTrip
 from markertrace.selftests.marker_cases import Scenario, Turn
 from markertrace.selftests.results import CaseResult, GateResult
 from markertrace.selftests.rig import Rig
@@ -26,6 +27,7 @@ from markertrace.selftests.round_trip import RoundTrip
 from markertrace.selftests.witness import Witness
 
 SLOTS = 8
+LIVE_CASE = "live verdicts from the same steps"
 #: No ordinary logit comes near this, and a store stays above it at the gate's temperatures.
 STORE_FLOOR = 1e8
 _WANTED_LOGIT = 60.0
@@ -35,16 +37,20 @@ _VLLM_FIX = (
     "This vLLM's budget or sampler is faulty. Use a listed release; `markertrace patch check` shows what differs."
 )
 _TRACER_FIX = "The tracer is not exact here. Serve without MARKERTRACE=1, and report this receipt."
+_LIVE_FIX = "Live verdicts are not exact here. Serve without MARKERTRACE_LIVE, and report this receipt."
 _MAPPED_RING_FIX = "The tracer is not exact here with MARKERTRACE_RING=mapped. Unset that, and report this receipt."
 
 
 def run(
-    gate: GateResult, device: Any, markers: Markers, served: Shape, witness: Witness, path: StepPath
+    gate: GateResult, device: Any, markers: Markers, served: Shape, witness: Witness, path: StepPath, live: bool
 ) -> Iterator[CaseResult]:
     """Yields the cases. Afterwards `gate.why_not_direct` is empty if direct launches are wanted and equal."""
-    trials = [_Trial(gate, device, script, witness, path.ring) for script in _scripts(device, markers, served)]
+    trials = [_Trial(gate, device, script, witness, path.ring, live) for script in _scripts(device, markers, served)]
     for trial in trials:
         yield from trial.run()
+    if live:
+        problems = (trial.live_problem for trial in trials)
+        yield CaseResult(LIVE_CASE, next(filter(None, problems), ""), _LIVE_FIX)
     if path.launches != DIRECT:
         gate.why_not_direct = "MARKERTRACE_LAUNCHES=plain is set"
     elif not gate.failure:
@@ -177,12 +183,14 @@ def _take_step(rig: Rig, turns: dict[str, Turn], logits: Any, witness: Witness |
 class _Trial:
     """One script on an untraced rig and a traced one, and later on a third that launches directly."""
 
-    def __init__(self, gate: GateResult, device: Any, script: _Script, witness: Witness, ring: str) -> None:
+    def __init__(self, gate: GateResult, device: Any, script: _Script, witness: Witness, ring: str, live: bool) -> None:
         self._gate, self._device, self._script, self._ring = gate, device, script, ring
         self._witness = witness if witness.present else None
         self._tracer_fix = _MAPPED_RING_FIX if ring == MAPPED else _TRACER_FIX
         self._failures: dict[str, CaseResult] = {}
         self._outputs: dict[str, list[int]] = {}
+        self._is_live = live
+        self.live_problem = ""  # after `run`
         # What plain launches gave.
         self._step_digests: list[bytes] = []
         self._slabs = b""
@@ -192,13 +200,20 @@ class _Trial:
         untraced, traced = self._new_rig(), self._new_rig()
         with tempfile.TemporaryDirectory(prefix="markertrace-gate-") as folder:
             with RoundTrip(Path(folder), traced, self._script.markers, StepPath(PLAIN, self._ring)) as trip:
+                live = LiveTrip(traced, self._script.markers) if self._is_live else None
                 for turns, logits in self._script.play([untraced, traced]):
                     self._gate.running = next(iter(turns))
                     expected = _take_step(untraced, turns, logits)
-                    self._check_step(turns, expected, _take_step(traced, turns, logits, self._witness))
+                    found = _take_step(traced, turns, logits, self._witness)
+                    self._check_step(turns, expected, found)
+                    if live:
+                        live.take(found.commits)
             self._gate.running = "reconciling the gate's own trace"
             for name, problem in trip.problems(scenarios, self._outputs):
                 self._note(name, problem, self._tracer_fix)
+        if live:
+            self._gate.running = LIVE_CASE
+            self.live_problem = live.problem(scenarios)
         self._slabs = trip.slabs
         return [self._failures.get(scenario.name, CaseResult(scenario.name)) for scenario in scenarios]
 

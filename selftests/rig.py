@@ -16,7 +16,7 @@ from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
 
 
-def _call(function: Callable[..., Any], **offered: Any) -> Any:
+def call_with_accepted(function: Callable[..., Any], **offered: Any) -> Any:
     """Releases differ in which of these they take."""
     accepted = inspect.signature(function).parameters
     return function(**{name: value for name, value in offered.items() if name in accepted})
@@ -30,16 +30,18 @@ class Rig:
 
         self.device, self.shape = device, shape
         self.tracer: V2Tracer | None = None
+        #: Called with the batch and the sampler's output, where the runner starts its copies to the host.
+        self.after_sampling: Callable[[Any, Any], None] | None = None
         self.histories: dict[str, list[int]] = {}
         sizes = {"max_num_reqs": shape.slots, "vocab_size": shape.vocabulary, "device": device}
         lengths = {"max_model_len": shape.max_model_len, "max_num_batched_tokens": shape.max_model_len}
-        self.states = _call(RequestState, num_speculative_steps=shape.rows - 1, **sizes, **lengths)
+        self.states = call_with_accepted(RequestState, num_speculative_steps=shape.rows - 1, **sizes, **lengths)
         reasoning = SimpleNamespace(
             reasoning_start_token_ids=list(markers.start),
             reasoning_end_token_ids=list(markers.forced_end),
             natural_reasoning_end_token_ids=list(markers.natural_end),
         )
-        self.sampler = _call(
+        self.sampler = call_with_accepted(
             Sampler,
             vllm_config=SimpleNamespace(reasoning_config=reasoning),
             reasoning_config=reasoning,
@@ -65,9 +67,9 @@ class Rig:
         params, tokens = SamplingParams(seed=seed, **settings), [*prompt, *output]
         self.states.remove_request(name)
         sizes = {"prompt_len": len(prompt), "num_computed_tokens": 0, "max_tokens": params.max_tokens}
-        _call(self.states.add_request, req_id=name, all_token_ids=tokens, **sizes)
+        call_with_accepted(self.states.add_request, req_id=name, all_token_ids=tokens, **sizes)
         slot: int = self.states.req_id_to_index[name]
-        _call(self.sampler.add_request, req_idx=slot, prompt_len=len(prompt), sampling_params=params)
+        call_with_accepted(self.sampler.add_request, req_idx=slot, prompt_len=len(prompt), sampling_params=params)
         self.states.apply_staged_writes()
         self.sampler.apply_staged_writes()
         self.histories[name] = list(tokens)
@@ -124,6 +126,8 @@ class Rig:
         if self.tracer:
             self.tracer.begin_step(batch.req_ids)
         output = self.rejection_sampler(logits, batch, None) if batch.num_draft_tokens else self.sampler(logits, batch)
+        if self.after_sampling:
+            self.after_sampling(batch, output)
         states = self.states
         post_update(
             batch.idx_mapping, states.num_computed_tokens.gpu, states.last_sampled_tokens,

@@ -13,6 +13,7 @@ _PATTERNS = (
     "vllm.v1.sample.ops.topk_topp*",
     "vllm.v1.watermarking.prfs.base",
     "vllm.v1.watermarking.prfs.philox",
+    "vllm.v1.worker.gpu.async_utils",
     *(f"vllm.v1.worker.gpu.{name}" for name in ("sample.*", "states", "buffer_utils", "input_batch", "metrics.logits")),
     *(f"vllm.v1.worker.gpu.spec_decode.{name}" for name in ("rejection_sampler*", "draft_logits", "fly")),
 )

@@ -35,6 +35,22 @@ def test_the_soak_passes_until_a_slab_is_lost(device, small, monkeypatch, tmp_pa
     assert (sound.missed, faulty.missed) == (False, True)
 
 
+def test_the_live_part_passes_until_notes_land_after_their_tokens(device, small, monkeypatch, tmp_path_factory):
+    from benchmarks import live_order
+    from markertrace.runtime_patches.live.worker import NoteSender
+
+    sound, *_ = live_order.measure(device, tmp_path_factory.mktemp("sound"), 0)
+    stock, copies = NoteSender._copy, []
+
+    def one_step_late(sender, notes):
+        copies.append(stock(sender, notes))
+        return copies[-2:][0]
+
+    monkeypatch.setattr(NoteSender, "_copy", one_step_late)
+    faulty, *_ = live_order.measure(device, tmp_path_factory.mktemp("faulty"), 0)
+    assert (sound.missed, faulty.missed) == (False, True)
+
+
 def test_a_word_that_never_arrives_ends_the_soak_and_is_named(device, small, monkeypatch, tmp_path):
     from benchmarks import soak
     from markertrace.runtime_patches.tracer.layout import NOT_ARRIVED

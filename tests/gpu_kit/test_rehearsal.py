@@ -36,6 +36,7 @@ def test_every_part_passes_and_nothing_calls_it_cuda(bare_python, kit, tmp_path)
         "faulty-release": "passed",
         "soak": "passed",
         "soak-mapped": "passed",
+        "live": "passed",
         "steps": "passed",
         "sanitizer": "skipped",
     }

@@ -25,7 +25,7 @@ def short_trial(device, witness=None, ring="copied"):
     markers, gate = Markers((5,), (13,), (13,)), GateResult("marker", 0, 0)
     scenarios = [s for s in marker_cases.for_any_markers(markers, 3) if "the budget" in s.name or "row 1" in s.name]
     script = marker_gate._Script(markers, Shape(8, 4, 256, 64), scenarios)
-    trial = marker_gate._Trial(gate, device, script, witness or Witness(device), ring)
+    trial = marker_gate._Trial(gate, device, script, witness or Witness(device), ring, live=True)
     gate.cases += trial.run()
     return gate, trial
 
@@ -40,7 +40,22 @@ def after_observing(monkeypatch, fault):
 
 
 def test_the_short_trial_passes_with_no_fault(device):
-    assert failure(device) == ""
+    gate, trial = short_trial(device)
+    assert (gate.failure, trial.live_problem) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "problem"),
+    [
+        ("_copy", lambda sender, notes: torch.zeros_like(notes), "is unknown (unobserved_row"),
+        ("_select", lambda sender, slots: sender._observer.notes[slots.roll(1)], "forced indices [] and not [0]"),
+    ],
+    ids=["never landed", "another request's"],
+)
+def test_live_notes_that_are_not_their_tokens_own(device, monkeypatch, method, fault, problem):
+    monkeypatch.setattr(f"markertrace.runtime_patches.live.worker.NoteSender.{method}", fault)
+    gate, trial = short_trial(device)
+    assert problem in trial.live_problem and not gate.failure
 
 
 def test_a_store_on_the_wrong_row(device, monkeypatch):

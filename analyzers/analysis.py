@@ -104,7 +104,7 @@ def analyze(
         "response_sha256": received.hashes,
         "request_sha256": sent.hashes,
         "reasons": [{"code": str(reason.code), "message": reason.message} for reason in reasons],
-        "notes": chosen.notes + _notes(receipt, matcher.starts, selection),
+        "notes": chosen.notes + _notes(receipt, matcher.starts, selection) + loaded.records.survey.notes,
         "summary": summary,
         "servers": [describe_server(start) for start in matcher.starts],
     }

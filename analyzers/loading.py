@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from markertrace.analyzers.facts.flaws import FlawKind
 from markertrace.analyzers.inputs.bodies import Body, read_bodies
-from markertrace.analyzers.inputs.sources import Digest, OnChunk, Source
+from markertrace.analyzers.inputs.sources import COMPRESSED_SUFFIXES, Digest, OnChunk, Source
 from markertrace.analyzers.traces.anvil import read_anvil_log
 from markertrace.analyzers.traces.index import RecordIndex, index_and_hash
 from markertrace.analyzers.traces.native import IndexedLog
@@ -46,7 +46,7 @@ class InputFiles:
 
     @property
     def is_large(self) -> bool:
-        return self.size >= LARGE_BYTES or any(source.path.endswith(".gz") for source in self.logs)
+        return self.size >= LARGE_BYTES or any(source.path.endswith(COMPRESSED_SUFFIXES) for source in self.logs)
 
 
 class ProgressMeter:

@@ -1,42 +1,43 @@
-"""Finds trace lines in a log, whatever carried them: prefixes, colours, JSON wrappers and lines cut into pieces."""
+"""Finds trace lines in a log, whatever carried them: prefixes, colours, JSON, CSV and lines cut into pieces."""
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from markertrace.analyzers.inputs import sources
+from markertrace.analyzers.inputs import quoting, record_bounds, sources
+from markertrace.analyzers.inputs.record_bounds import IN_EVERY_SENTINEL
 from markertrace.analyzers.inputs.sources import OnChunk, PastLimit, Source
 from markertrace.format import records
 from markertrace.format.anvil import ANVIL_SENTINEL
 
-_IN_BOTH_SENTINELS = b"MARKER"
 _SLURM_PIECE = 1024
+#: Docker cuts at 16 KiB. A character that it cuts in two grows by a few bytes.
+_DOCKER_PIECE = range(16384, 16400)
 _MAX_WRAPPERS = 8
 
-_RECORD_START = re.compile(rb"MARKERTRACE(?:-API)?/[0-9]+ [0-9a-f]{8}\.|ANVIL_MARKER_TRACE +[{\[]|^ANVIL_MARKER_TRACE ")
-_CHECKSUM = re.compile(rb" [a-p]{8}")
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _RAY_REPEATS = re.compile(rb" \[repeated [0-9]+x across cluster\].*")
 _CRI = re.compile(rb"[0-9]{4}-[0-9-]+T\S+ (stdout|stderr) ([PF])(?: |\r?$)")
-_SLURM = re.compile(rb" *([0-9]{1,7}): ")
+_SLURM = re.compile(rb"(?:P[0-9]{1,3} )? *[0-9]{1,7}: ")  # P and a number come first in a heterogeneous job
 _JOURNAL = re.compile(rb'(?:\w{3} [ 0-9][0-9] [0-9:.]{8,}|[0-9-]{10}T\S+) \S+ \S+: |\{.*"MESSAGE"')
 _DOCKER = re.compile(rb'\{ ?"(?:log|stream|time)" ?:')
 #: These carriers can cut a sentinel in two, or spell it in numbers.
 _MAY_HIDE_A_SENTINEL = re.compile(b"|".join(carrier.pattern for carrier in (_CRI, _SLURM, _JOURNAL, _DOCKER)))
+_SENTINELS = (*records.SENTINELS, ANVIL_SENTINEL)
 _PLAIN_LINE_STARTS = (*records.SENTINELS, b"ANVIL_", b"(", b"\n")
-_OPENS_A_JSON_STRING = re.compile(rb'(?:^|[:,=\[])\s*+"')
-_ENDS_AS_A_BARE_RECORD = re.compile(rb' [a-p]{8}\s*$|ANVIL_MARKER_TRACE \{"')
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_DOCKER_NEWLINE = re.compile(rb'\\n\\*+", ?\\*+"stream')
 _JOURNAL_BYTES = re.compile(rb'"MESSAGE" ?: ?(\[[0-9, ]+\])')
 _JOURNAL_BURST = re.compile(rb"Suppressed [0-9]+ messages")
 _JOURNAL_BLOB = re.compile(rb'"MESSAGE" ?: ?null')
+_JOURNAL_PRETTY = re.compile(rb'\n\s{1,8}"__CURSOR" ?:')
 
 _RAY_LOSS = "Ray merged lines of {} that it took for repeats. Set RAY_DEDUP_LOGS=0."
 _BURST_LOSS = "journald dropped a burst of {}. Set LogRateLimitIntervalSec=0 in the unit."
 _BLOB_LOSS = "journalctl hid long or coloured lines of {}. Export it with --all."
+_PRETTY_LOSS = "journalctl's json-pretty form, as in {}, hides coloured lines. Export it with -o json --all."
+_SLURM_LOSS = "Slurm's labels may have cut lines of {}, as they do under srun -u. Leave -u out, or set MARKERTRACE_DIR."
 
 
 class Carrier:
@@ -47,6 +48,10 @@ class Carrier:
         #: The pieces so far of each line that a carrier cut, by its stream.
         self._pieces: dict[object, list[bytes]] = {}
         self._line_count = 0
+        self._has_slurm_labels = False
+        #: Whether its JSON entries keep a line's newline. Each block is searched for that once, and only if need be.
+        self._keeps_newlines = False
+        self._block_to_search = b""
         self.losses: list[str] = []
         self.head = b""
 
@@ -54,6 +59,7 @@ class Carrier:
         """Line numbers, and the trace lines found there, each from its sentinel on."""
         for block in sources.blocks(self._source, on_chunk, self.losses.append):
             self.head = self.head or block[: 1 << 16]
+            self._block_to_search = block
             first = self._line_count + 1
             if lines := _bare_records(block):
                 self._line_count += len(lines)
@@ -70,6 +76,8 @@ class Carrier:
             _, pieces = self._pieces.popitem()
             lines = list(self._unwrap(b"".join(pieces), _MAX_WRAPPERS))
             yield [self._line_count] * len(lines), lines
+        if _JOURNAL_PRETTY.search(self.head):
+            self._note_loss(_PRETTY_LOSS)
 
     def _lines_worth_reading(self, block: bytes, first_number: int) -> list[tuple[int, bytes]]:
         """Most of a server's log is not ours. Searching for the sentinel skips it, unless a carrier may hide one."""
@@ -89,14 +97,15 @@ class Carrier:
 
     def _unwrap(self, line: bytes, depth: int) -> Iterator[bytes]:
         """The trace lines in one line of the log. Wrappers nest, as in Docker's JSON inside a journal."""
-        if depth < _MAX_WRAPPERS and not line.startswith((*records.SENTINELS, ANVIL_SENTINEL)):
-            inner = self._payloads(line, depth)
+        if depth < _MAX_WRAPPERS:
+            # Even a line with no prefix may lie in a CSV cell that has several.
+            inner = quoting.unquoted(line) if line.startswith(_SENTINELS) else self._payloads(line, depth)
             if inner is not None:
                 for payload in inner:
                     for inner_line in payload.split(b"\n"):
                         yield from self._unwrap(inner_line, depth + 1)
                 return
-        if _IN_BOTH_SENTINELS in line:
+        if IN_EVERY_SENTINEL in line:
             yield from self._records(line)
 
     def _payloads(self, line: bytes, depth: int) -> list[bytes] | None:
@@ -105,19 +114,28 @@ class Carrier:
             piece = line[cri.end() :].removesuffix(b"\r")
             return self._join((depth, cri[1]), piece, whole=cri[2] == b"F")
         if label := _SLURM.match(line):
+            self._has_slurm_labels = True
             piece = line[label.end() :].removesuffix(b"\r")
-            return self._join((depth, label[1]), piece, whole=len(piece) != _SLURM_PIECE)
-        if line.startswith(b"{") and b'"log"' in line and type(entry := _json(line)) is dict:
+            return self._join((depth, label[0]), piece, whole=len(piece) != _SLURM_PIECE)
+        if line.startswith(b"{") and b'"log"' in line and type(entry := quoting.json_or_none(line)) is dict:
             text = entry.get("log")
             if type(text) is str and "stream" in entry:
-                # Fluent Bit and Fluentd drop the newline, and may say in its place that the line is full.
-                whole = text.endswith("\n") or "F" in (entry.get("_p"), entry.get("logtag"))
-                return self._join((depth, str(entry["stream"])), _utf8(text), whole)
+                piece = text.encode(errors="replace")
+                return self._join((depth, str(entry["stream"])), piece, whole=self._ends_a_line(entry, piece))
         if b'"MESSAGE"' in line and (numbers := _JOURNAL_BYTES.search(line)):
-            return [bytes(number & 0xFF for number in _json(numbers[1]) or ())]
-        if _has_a_sentinel_in_a_json_string(line):
-            return _strings_with_a_sentinel(line)
-        return None
+            return [bytes(number & 0xFF for number in quoting.json_or_none(numbers[1]) or ())]
+        return quoting.unquoted(line)
+
+    def _ends_a_line(self, entry: dict[str, Any], piece: bytes) -> bool:
+        """Docker keeps a line's newline. Fluent Bit and Fluentd drop it, and only sometimes mark the pieces."""
+        marks = entry.get("_p"), entry.get("logtag")
+        if piece.endswith(b"\n") or "F" in marks or entry.get("partial_last") in ("true", True):
+            return True
+        if "P" in marks or entry.get("partial_message") in ("true", True) or len(piece) in _DOCKER_PIECE:
+            return False
+        self._keeps_newlines = self._keeps_newlines or bool(_DOCKER_NEWLINE.search(self._block_to_search))
+        self._block_to_search = b""
+        return not self._keeps_newlines
 
     def _join(self, stream: object, piece: bytes, whole: bool) -> list[bytes]:
         """The line that this piece completes, or nothing if more is to come."""
@@ -131,16 +149,16 @@ class Carrier:
         return []
 
     def _records(self, line: bytes) -> Iterator[bytes]:
-        """Usually one. There are more where a write was torn, or where lines end in CR alone."""
         if b"\x1b" in line:
             line = _COLOUR.sub(b"", line)
-        starts = [match.start() for match in _RECORD_START.finditer(line)]
-        for begin, end in zip(starts, [*starts[1:], None], strict=False):
-            record = line[begin:end].partition(b"\r")[0]
-            if b" across cluster]" in record:
-                record = _RAY_REPEATS.sub(b"", record)
+        for text in record_bounds.from_each_sentinel(line):
+            if b" across cluster]" in text:
+                text = _RAY_REPEATS.sub(b"", text)
                 self._note_loss(_RAY_LOSS)
-            yield _less_trailing_text(record.rstrip())
+            record = record_bounds.less_trailing_text(text.rstrip())
+            if self._has_slurm_labels and not record_bounds.looks_whole(record):
+                self._note_loss(_SLURM_LOSS)
+            yield record
 
     def _note_loss(self, template: str) -> None:
         loss = template.format(self._source.name)
@@ -151,7 +169,7 @@ class Carrier:
 def _lines_with_a_sentinel(block: bytes, first_number: int) -> list[tuple[int, bytes]]:
     found = []
     number, searched = first_number, 0
-    while (at := block.find(_IN_BOTH_SENTINELS, searched)) >= 0:
+    while (at := block.find(IN_EVERY_SENTINEL, searched)) >= 0:
         begin, end = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
         number += block.count(b"\n", searched, begin)
         found.append((number, block[begin:end]))
@@ -164,26 +182,6 @@ def _may_hide_a_sentinel(block: bytes, marked: list[tuple[int, bytes]]) -> bool:
     starts = {block.rfind(b"\n", 0, at) + 1 for at in (0, len(block) // 2, len(block) - 1)}
     samples = [block[at : at + 4096] for at in starts] + [line for _, line in marked]
     return any(_MAY_HIDE_A_SENTINEL.match(line) for line in samples if not line.startswith(_PLAIN_LINE_STARTS))
-
-
-def _less_trailing_text(record: bytes) -> bytes:
-    """Another writer's text can follow a whole record, where its newline was lost."""
-    if record.startswith(ANVIL_SENTINEL):
-        return record if record.endswith(b"}") else _up_to_end_of_json(record)
-    if records.is_sealed(record):
-        return record
-    for checksum in _CHECKSUM.finditer(record[: records.MAX_LINE]):
-        if records.is_sealed(record[: checksum.end()]):
-            return record[: checksum.end()]
-    return record
-
-
-def _up_to_end_of_json(record: bytes) -> bytes:
-    try:
-        _, end = json.JSONDecoder().raw_decode(record.decode("latin-1"), len(ANVIL_SENTINEL))
-    except (ValueError, RecursionError):
-        return record
-    return record[:end]
 
 
 def _bare_records(block: bytes) -> list[bytes]:
@@ -207,31 +205,3 @@ def _all_lines_are_whole(block: bytes) -> bool:
     if _SLURM.match(sample):
         return max(map(len, block.split(b"\n"))) < _SLURM_PIECE
     return bool(_JOURNAL.match(sample))
-
-
-def _has_a_sentinel_in_a_json_string(line: bytes) -> bool:
-    at = line.find(_IN_BOTH_SENTINELS)
-    return at > 0 and bool(_OPENS_A_JSON_STRING.search(line[:at])) and not _ENDS_AS_A_BARE_RECORD.search(line)
-
-
-def _strings_with_a_sentinel(line: bytes) -> list[bytes]:
-    found, at = [], 0
-    while (at := line.find(b'"', at)) >= 0:
-        match = _JSON_STRING.match(line, at)
-        # A string that is cut short still holds whole lines.
-        literal = match[0] if match else line[at : max(line.rfind(b"\\n"), at + 1)] + b'"'
-        if _IN_BOTH_SENTINELS in literal and (text := _json(literal)):
-            found.append(_utf8(str(text)))
-        at = match.end() if match else len(line)
-    return found
-
-
-def _json(text: bytes) -> Any:
-    try:
-        return json.loads(text.decode(errors="replace"), strict=False)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _utf8(text: str) -> bytes:
-    return text.encode(errors="replace")

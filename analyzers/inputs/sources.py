@@ -1,10 +1,10 @@
-"""Files, folders and standard input as blocks of whole lines: unzipped, in UTF-8, and hashed as they are stored."""
+"""Files, folders and standard input as blocks of whole lines: unpacked, in UTF-8, and hashed as they are stored."""
 
 from __future__ import annotations
 
 import codecs
-import gzip
 import hashlib
+import importlib
 import io
 import os
 import re
@@ -13,6 +13,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
 from markertrace.errors import MarkertraceError
@@ -32,6 +33,22 @@ OnChunk = Callable[[bytes], object]
 
 def ignore(chunk: bytes) -> None:
     """An OnChunk for callers that need neither."""
+
+
+class _Compression(NamedTuple):
+    called: str
+    command: str
+    magic: bytes
+    suffix: str
+    module: str  # imported only when needed, as Python can be built without it
+
+
+_COMPRESSIONS = (
+    _Compression("a gzip file", "gzip -d", b"\x1f\x8b", ".gz", "gzip"),
+    _Compression("an xz file", "xz -d", b"\xfd7zXZ\0", ".xz", "lzma"),
+    _Compression("a bzip2 file", "bzip2 -d", b"BZh", ".bz2", "bz2"),
+)
+COMPRESSED_SUFFIXES = tuple(compression.suffix for compression in _COMPRESSIONS)
 
 
 class Digest:
@@ -148,10 +165,10 @@ def _open(source: Source) -> BinaryIO:
 
 
 def blocks(source: Source, on_chunk: OnChunk, damaged: Callable[[str], object]) -> Iterator[bytes]:
-    """Every block ends with a newline. `damaged` hears of a gzip file that breaks off."""
+    """Every block ends with a newline. `damaged` hears of a compressed file that breaks off."""
     head, chunks = _peek(stored_bytes(source, on_chunk))
-    if head.startswith(b"\x1f\x8b"):
-        head, chunks = _peek(_unzipped(chunks, source.name, damaged))
+    if compression := next((each for each in _COMPRESSIONS if head.startswith(each.magic)), None):
+        head, chunks = _peek(_unzipped(chunks, compression, source.name, damaged))
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         chunks = (text.encode() for text in codecs.iterdecode(chunks, "utf-16", "replace"))
     elif head.startswith(codecs.BOM_UTF8):
@@ -181,11 +198,14 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return head, chain([head], chunks)
 
 
-def _unzipped(chunks: Iterator[bytes], name: str, damaged: Callable[[str], object]) -> Iterator[bytes]:
+def _unzipped(
+    chunks: Iterator[bytes], compression: _Compression, name: str, damaged: Callable[[str], object]
+) -> Iterator[bytes]:
+    module = _module_for(compression, name)
     stream, produced = _ChunkReader(chunks), 0
     held: list[bytes] = []  # while the ratio is suspect, so that a bomb is refused before any of it is parsed
     try:
-        with gzip.GzipFile(fileobj=stream) as file:
+        with module.open(stream) as file:
             while chunk := file.read1(BLOCK):
                 produced += len(chunk)
                 if produced > min(MAX_UNZIPPED, max(RATIO_ALLOWANCE, MAX_RATIO * stream.consumed)):
@@ -195,15 +215,24 @@ def _unzipped(chunks: Iterator[bytes], name: str, damaged: Callable[[str], objec
                 if produced <= MAX_RATIO * stream.consumed:
                     yield from held
                     held = []
-    except (EOFError, OSError, zlib.error):
-        damaged(f"{name} is a gzip file that is cut or damaged after {produced} bytes. Copy it again.")
+    except (EOFError, OSError, zlib.error, getattr(module, "LZMAError", OSError)):
+        damaged(f"{name} is {compression.called} that is cut or damaged after {produced} bytes. Copy it again.")
         for _ in chunks:  # the hash covers the rest too
             pass
     yield from held
 
 
+def _module_for(compression: _Compression, name: str) -> ModuleType:
+    try:
+        return importlib.import_module(compression.module)
+    except ImportError:
+        raise MarkertraceError(
+            f"This Python has no {compression.module} module to read {name}. Run `{compression.command}` on it."
+        ) from None
+
+
 class _ChunkReader(io.RawIOBase):
-    """Chunks as a file, so that gzip can read them while they are hashed."""
+    """Chunks as a file, so that they can be unpacked while they are hashed."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._current = chunks, io.BytesIO()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from markertrace.analyzers.facts.anvil import AnvilEnd, AnvilSelftest, AnvilStart, AnvilStep, FlawedLine, GaveUp
 from markertrace.analyzers.facts.flaws import Flaw, FlawKind
-from markertrace.analyzers.traces.anvil_steps import Contradiction, budget_in, read_step
+from markertrace.analyzers.traces.anvil_steps import Contradiction, UnusualStep, budget_in, read_step
 from markertrace.format.anvil import ANVIL, ANVIL_SENTINEL
 from markertrace.strict_json import CutShort, Malformed, TooDeep, field, loads, optional, require
 
@@ -18,9 +18,14 @@ _ROUTINE_START = re.compile(rb'\{"schema": ?"marker-trace/v1", ?"kind": ?"(?:[rs
 _REQUEST_NUMBER = re.compile(rb'"request" ?: ?([1-9][0-9]{0,8})[,}]')
 _KIND_OF_ERROR = {
     Contradiction: FlawKind.SELF_CONTRADICTORY,
+    UnusualStep: FlawKind.SELF_CONTRADICTORY,
     CutShort: FlawKind.CUT_SHORT,
     TooDeep: FlawKind.PAST_LIMIT,
 }
+
+
+class _NoRank(Malformed):
+    """A record that the tracer can rightly write. The frozen rules take it for malformed."""
 
 
 class AnvilLine(NamedTuple):
@@ -74,6 +79,8 @@ def _gave_up(record: Any, where: str) -> GaveUp:
 def _request_line(record: Any, kind: str, where: str) -> AnvilLine:
     require(kind in ("request_start", "step", "request_end"), f"its kind {kind!r:.40} is not known")
     request, rank = field(record, "request", int), field(record, "rank", int)
+    if rank == -1:
+        raise _NoRank("its rank is -1, which the tracer writes when torch.distributed is not running")
     require(request > 0 and rank >= 0, "its request or rank is out of range")
     if kind == "step":
         step = field(record, "step", int)
@@ -86,8 +93,13 @@ def _request_line(record: Any, kind: str, where: str) -> AnvilLine:
 
 
 def _flawed_line(text: bytes, where: str, error: Malformed) -> AnvilLine:
-    problem = "contradicts itself" if isinstance(error, Contradiction) else "is malformed"
-    flaw = Flaw(_KIND_OF_ERROR.get(type(error), FlawKind.MALFORMED), f"{where} {problem}: {error}")
+    flaw = Flaw(_KIND_OF_ERROR.get(type(error), FlawKind.MALFORMED), f"{where} {_problem(error)}")
     numbers = set(_REQUEST_NUMBER.findall(text))
     request = int(numbers.pop()) if len(numbers) == 1 else 0
     return AnvilLine(where, "", FlawedLine(flaw, begins_as_routine=bool(_ROUTINE_START.match(text))), request)
+
+
+def _problem(error: Malformed) -> str:
+    if isinstance(error, UnusualStep | _NoRank):
+        return f"may be sound, but the rules for {ANVIL} do not cover it: {error}. Trace with markertrace instead."
+    return f"contradicts itself: {error}" if isinstance(error, Contradiction) else f"is malformed: {error}"

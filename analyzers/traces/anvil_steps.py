@@ -17,6 +17,10 @@ class Contradiction(Malformed):
     """Two statements of one fact differ."""
 
 
+class UnusualStep(Contradiction):
+    """A step that the tracer can rightly write. The frozen rules take it for a contradiction."""
+
+
 class _ForceRow(NamedTuple):
     """The first six of the eight columns of `force_rows`."""
 
@@ -50,7 +54,7 @@ def read_step(record: Any) -> AnvilStep:
 
     slot, length = field(record, "slot", int), lengths_before[0]
     rows = _force_rows(record, slot, length)
-    tokens = _committed_tokens(record, rows, length)
+    tokens = _committed_tokens(record, rows, length, close=marker_ids[1])
     _check_token_lists(record, tokens, len(rows))
     _agree(length_after == length + len(tokens), "committed and after_commit.total_len")
     stop_ids, boundary = _boundary(record)
@@ -96,7 +100,7 @@ def _force_rows(record: Any, slot: int, length: int) -> list[_ForceRow]:
     return rows
 
 
-def _committed_tokens(record: Any, rows: list[_ForceRow], length: int) -> list[int]:
+def _committed_tokens(record: Any, rows: list[_ForceRow], length: int, close: int) -> list[int]:
     committed = field(record, "committed", list)
     _agree(len(committed) <= len(rows), "the lengths of committed and force_rows")
     tokens = [field(entry, "token", int) for entry in committed]
@@ -106,7 +110,10 @@ def _committed_tokens(record: Any, rows: list[_ForceRow], length: int) -> list[i
             stated == [length + number, row.forced, row.stored_token], f"committed[{number}] and force_rows[{number}]"
         )
         matches = tokens[number] == row.stored_token
-        _agree(field(entry, "marker_matches_store", bool) == matches, f"the fields of committed[{number}]")
+        said_to_match = field(entry, "marker_matches_store", bool)
+        if matches and not said_to_match and row.stored_token != close:
+            raise UnusualStep(f"the budget forced token {row.stored_token}, which is no close, as in a forced phrase")
+        _agree(said_to_match == matches, f"the fields of committed[{number}]")
     return tokens
 
 
@@ -157,5 +164,7 @@ def _boundary(record: Any) -> tuple[tuple[int, ...], Boundary | None]:
         return (), None
     enabled, prompt_length, _, _, cap, stop_count, _ = integers(record.get("boundary_metadata"), "boundary_metadata", 7)
     stop_ids = token_ids(record, "boundary_stop_tokens")
+    if enabled == 0:
+        raise UnusualStep("boundary_metadata says that the workers enforce no stop for this request")
     _agree(enabled == 1 and stop_count == len(stop_ids), "boundary_metadata and the other boundary fields")
     return tuple(stop_ids), Boundary(prompt_length, cap)

@@ -88,6 +88,8 @@ class _Indexer:
         except PastLimit as error:
             self._survey.limits_passed.append(str(error))
         self._survey.carrier_losses += carrier.losses
+        if form := sniff.unreadable_form(carrier.head, has_trace_lines):
+            self._survey.unreadable_files.append(f"{source.name} holds {form}")
         if not has_trace_lines and len(self._survey.other_contents) < MAX_EXAMPLES:
             self._survey.other_contents.append(f"{source.name} holds {sniff.describe(carrier.head)}")
 

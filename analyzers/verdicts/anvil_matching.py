@@ -13,7 +13,10 @@ from markertrace.analyzers.verdicts.model import RankTrace, Trace
 from markertrace.analyzers.verdicts.ruleset import OrderedMatches, RuleSet, Unmatched, first_reason
 from markertrace.format.records import occurrences
 
-_IN_ORDER = "Give responses in the order sent."
+_IN_ORDER = (
+    "Give responses in the order sent, and only those that were traced: "
+    "the published marker-trace/v1 tracer records at most two requests, and only those with a budget of 64."
+)
 _PAIR_OFF = "Give one response for each request, in the order sent."
 #: A refused request never reached a worker, and neither did a file that is no response.
 _TAKE_NO_PLACE = (Code.REQUEST_REFUSED, Code.NO_RESPONSE)

@@ -9,6 +9,7 @@ from markertrace.analyzers.verdicts.codes import UNKNOWN, Code, Reason
 from markertrace.analyzers.verdicts.endings import ending_of, engine_stop
 from markertrace.analyzers.verdicts.model import RankTrace, Trace
 from markertrace.analyzers.verdicts.ruleset import CloseVerdict
+from markertrace.format.anvil import ANVIL
 from markertrace.format.masking import HIDDEN
 from markertrace.format.records import BYPASSED, DECLINED, SKIPPED, STORED, UNSEEN
 
@@ -146,6 +147,9 @@ def settings_explain_the_ending(trace: Trace, choice: Choice) -> Reason | None:
     if ending_of(settings, choice):
         return None
     stated = f"finish_reason {choice.finish_reason!r:.40} and stop_reason {choice.stop_reason!r:.40}"
+    if trace.start.format == ANVIL and not settings.stop_ids:
+        message = f"the trace has no stop ids, so it cannot explain {stated}. --rules exact needs none."
+        return Reason(Code.STOP_MISMATCH, message)
     traced = f"stop ids {list(settings.stop_ids)!s:.80} and max_tokens {settings.max_tokens}"
     return Reason(
         Code.STOP_MISMATCH,

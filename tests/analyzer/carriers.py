@@ -1,7 +1,11 @@
 """Wraps a clean log as each tool would."""
 
+import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
 
 TIME = "2026-10-06T00:17:09.669794202Z"
 PROGRESS = "\rLoading weights:  50%|█████     | 1/2" * 3
@@ -36,10 +40,30 @@ def kubernetes(lines, size=16384):
     return wrapped
 
 
-def slurm(lines):
+def fluentd(lines, size=16384, marks=lambda is_last: {}):
+    """It drops the newline, so only a piece's length or its marks show that more is to come."""
+    entries = []
+    for line in lines:
+        pieces = _pieces(line, size) or [""]
+        for number, piece in enumerate(pieces, start=1):
+            entries.append({"log": piece, "stream": "stdout", "time": TIME} | marks(number == len(pieces)))
+    return [json.dumps(entry, separators=(",", ":")) for entry in entries]
+
+
+def as_csv(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows(rows)
+    return text.getvalue().split("\n")[:-1]
+
+
+def csv_export(lines, **dialect):
+    return as_csv([("timestamp", "message", "host"), *((TIME, line, 'gpu "1", east') for line in lines)], **dialect)
+
+
+def slurm(lines, label=" 3: ", size=1024):
     """A piece that fills the 1,024 bytes of a message gets a newline and a label of its own."""
-    pieces = (piece for line in lines for piece in _pieces(line + "\n", 1024))
-    return [text for piece in pieces for text in (f" 3: {piece.rstrip(chr(10))}", "12: another task")]
+    pieces = (piece for line in lines for piece in _pieces(line + "\n", size))
+    return [text for piece in pieces for text in (f"{label}{piece.rstrip(chr(10))}", "12: another task")]
 
 
 def journal_json(lines):
@@ -69,6 +93,25 @@ LINE_CARRIERS = {
     "slurm": slurm,
     "fluent bit": lambda lines: [json.dumps({"log": line, "stream": "stdout", "_p": "F"}) for line in lines],
     "fluentd": lambda lines: [json.dumps({"log": t, "stream": "stdout"}) for line in lines for t in (line, "INFO up")],
+    "fluentd, unmarked": fluentd,
+    "fluentd around the json formatter": lambda lines: fluentd(formatter(lines)),
+    "fluentd, cut in the sentinel": lambda lines: fluentd(prefixed("x" * 16381)(lines)),
+    "fluentd, marked": lambda lines: fluentd(
+        lines, 300, lambda is_last: {"partial_message": "true", "partial_last": str(is_last).lower()}
+    ),
+    "fluent bit, cut": lambda lines: fluentd(lines, 300, lambda is_last: {"_p": "F" if is_last else "P"}),
+    "fluent bit's standard output": prefixed(
+        '[0] kube: [[1798.5, {}], {"stream"=>"stdout", "log"=>"', '", "_p"=>"F"}]'
+    ),
+    "slurm, heterogeneous": lambda lines: slurm(lines, "P1  3: "),
+    "csv": csv_export,
+    "csv with semicolons": lambda lines: csv_export(lines, delimiter=";"),
+    "csv with tabs, all quoted": lambda lines: csv_export(lines, delimiter="\t", quoting=csv.QUOTE_ALL),
+    "csv, the message first": lambda lines: as_csv([(line, TIME) for line in coloured(lines)], delimiter=";"),
+    "csv, with cr": lambda lines: ["\r".join(csv_export(lines))],
+    "csv around progress bars": lambda lines: csv_export(prefixed(PROGRESS)(lines)),
+    "csv around the json formatter": lambda lines: csv_export(formatter(lines)),
+    "csv, several lines in a cell": lambda lines: csv_export("\n".join(part) + "\n" for part in _pieces(lines, 3)),
     "loki": lambda lines: [json.dumps({"values": [["1", line] for line in lines]})],
     "logfmt": lambda lines: [f"level=info msg={json.dumps(line)}" for line in lines],
     "text after the record": prefixed("", "INFO 12-25 started"),
@@ -88,6 +131,9 @@ BYTE_CARRIERS = {
     "utf-16, big-endian": lambda data: ("\ufeff" + data.decode()).encode("utf-16-be"),
     "gzip": gzip.compress,
     "gzip, in two members": lambda data: gzip.compress(data[:999]) + gzip.compress(data[999:]),
+    "xz": lambda data: lzma.compress(data, preset=0),
+    "xz, in two streams": lambda data: lzma.compress(data[:999], preset=0) + lzma.compress(data[999:], preset=0),
+    "bzip2": bz2.compress,
     "no last newline": bytes.rstrip,
 }
 

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 
 import pytest
 
@@ -11,10 +13,10 @@ from tests.traces import Evidence, compact, traced
 TWO = traced("r r X! a $") + traced("r X a $", id="second", serial=2)
 
 
-def requests_of(folder, log, responses, **options):
+def requests_of(folder, log, responses, rules="stop-aware", **options):
     (folder / "log").write_bytes(log)
     (folder / "responses").write_bytes(responses)
-    receipt = analyze(logs=[folder / "log"], responses=[folder / "responses"], rules="stop-aware", **options)
+    receipt = analyze(logs=[folder / "log"], responses=[folder / "responses"], rules=rules, **options)
     return receipt.document()["requests"]
 
 
@@ -101,13 +103,13 @@ def test_responses_read_the_same_in_every_form(tmp_path, name):
     ids=["cut", "duplicate key", "batch error", "cut stream", "deep", "very deep"],
 )
 def test_a_damaged_response_leaves_its_neighbour_alone(tmp_path, first, code):
-    damaged, neighbour = requests_of(tmp_path, TWO.log, first + jsonl(TWO.responses[1:]))
+    damaged, neighbour = requests_of(tmp_path, TWO.log, first + jsonl(TWO.responses[1:]), "stop-aware/1")
     assert (damaged["reasons"][0]["code"], neighbour["status"]) == (code, "reconciled")
 
 
 def test_an_http_error_is_a_refused_request(tmp_path):
     error = b"HTTP/1.1 502 Bad Gateway\r\n\r\n<html>upstream died</html>\n"
-    entry, following = requests_of(tmp_path, TWO.log, error + HEAD + compact(TWO.responses[0]))
+    entry, following = requests_of(tmp_path, TWO.log, error + HEAD + compact(TWO.responses[0]), "stop-aware/1")
     assert following["status"] == "reconciled"
     assert entry["reasons"][0]["code"] == "request_refused"
     assert "502" in entry["reasons"][0]["message"]
@@ -141,9 +143,10 @@ def test_an_altered_line_is_located(tmp_path):
         (b"(APIServer pid=1) INFO started\n", "vLLM's own log lines"),
         (jsonl(TWO.responses), "an API response"),
         (b"PK\x03\x04....", "a zip archive"),
+        (json.dumps([{"schema": "marker-trace/v1", "kind": "step"}], indent=1).encode(), "pass the .log file"),
         (TWO.log.decode().encode("utf-16-le"), "UTF-16"),
     ],
-    ids=["empty", "untraced", "response", "zip", "utf-16 with no mark"],
+    ids=["empty", "untraced", "response", "zip", "records as json", "utf-16 with no mark"],
 )
 def test_a_file_with_no_trace_says_what_it_holds(tmp_path, log, held):
     reason = requests_of(tmp_path, log, jsonl(TWO.responses))[0]["reasons"][0]
@@ -160,8 +163,13 @@ def test_a_cut_gzip_file_gives_what_it_still_holds(tmp_path):
 
 @pytest.mark.parametrize(
     ("limit", "log"),
-    [("MAX_LINE", b"x" * 3_000_000), ("RATIO_ALLOWANCE", gzip.compress(b"\n" * 30_000_000))],
-    ids=["line", "bomb"],
+    [
+        ("MAX_LINE", b"x" * 3_000_000),
+        ("RATIO_ALLOWANCE", gzip.compress(b"\n" * 30_000_000)),
+        ("RATIO_ALLOWANCE", lzma.compress(b"\n" * 3_000_000, preset=0)),
+        ("RATIO_ALLOWANCE", bz2.compress(b"\n" * 3_000_000)),
+    ],
+    ids=["line", "gzip bomb", "xz bomb", "bzip2 bomb"],
 )
 def test_input_past_a_limit_is_refused_before_its_end(tmp_path, monkeypatch, limit, log):
     monkeypatch.setattr(sources, limit, 1 << 20)

@@ -46,7 +46,7 @@ class SamplingParams:
     all_stop_token_ids: set[int] = field(default_factory=set)
     logit_bias: dict[int, float] | None = None
     logprobs: int | None = None
-    eos_token_id = logprob_token_ids = None
+    eos_token_id = logprob_token_ids = extra_args = None
     allowed_token_ids = bad_words_token_ids = structured_outputs = None
 
 

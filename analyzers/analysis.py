@@ -11,6 +11,7 @@ from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.inputs.sources import Inputs, expand
 from markertrace.analyzers.judging import Judge
 from markertrace.analyzers.loading import InputFiles, ProgressMeter, ResponseFiles, load_logs, matcher_for
+from markertrace.analyzers.receipts.no_trace import NO_LOGS, notes_without_trace
 from markertrace.analyzers.receipts.receipt import SCHEMA, Receipt
 from markertrace.analyzers.receipts.servers import caveats, describe_server, pooled_builds
 from markertrace.analyzers.responses.requests import Requests
@@ -18,9 +19,10 @@ from markertrace.analyzers.selection import Moment, Selection
 from markertrace.analyzers.tokenizer import load_tokenizer
 from markertrace.analyzers.verdicts import sets
 from markertrace.analyzers.verdicts.admission import format_of, receipt_status, why_no_request, why_none_is_selected
-from markertrace.analyzers.verdicts.codes import NOT_RECONCILED, SERVER, Reason
+from markertrace.analyzers.verdicts.codes import NOT_RECONCILED, SERVER, Code, Reason
 from markertrace.analyzers.verdicts.model import ServerStart
 from markertrace.analyzers.verdicts.ruleset import RuleSet, all_reasons, first_reason
+from markertrace.errors import MarkertraceError
 from markertrace.format.records import NATIVE
 
 __all__ = ["analyze", "analyzer_sha256"]
@@ -49,7 +51,7 @@ def analyzer_sha256() -> str:
 
 def analyze(
     *,
-    logs: Inputs,
+    logs: Inputs | None = None,
     responses: Inputs | None = None,
     startup_logs: Inputs = (),
     requests: Inputs = (),
@@ -65,6 +67,7 @@ def analyze(
 ) -> Receipt:
     """Judge `responses` against `logs`. With `responses=None`, judge every request in the logs.
 
+    With `logs=None` every verdict is unknown, and the responses get the findings that they support by themselves.
     Each of the first four is a path or a list of paths. `progress` is called with the bytes read so far and their
     total. `ids`, `since` and `until` select requests, and a time is a datetime, an ISO time, or an age such as "1h".
     Bad evidence gives an unknown receipt. MarkertraceError means that the call itself cannot run.
@@ -73,6 +76,8 @@ def analyze(
     planned = sets.resolve(planned_rules) if planned_rules else None
     selection = Selection(ids, since, until)
     has_responses = responses is not None
+    if logs is None:
+        _check_call_without_logs(has_responses, selects_by_time=since is not None or until is not None)
     files = InputFiles(expand(logs), expand(startup_logs), expand(responses), expand(requests))
     vocabulary = Vocabulary(load_tokenizer(tokenizer), family)
 
@@ -86,12 +91,18 @@ def analyze(
     matcher = matcher_for(trace_format, loaded.records, chosen.rule_set, ranks)
     vocabulary.check(matcher.starts)
     blocked_by = first_reason(chosen.rule_set.logs, loaded.records.survey)
+    has_no_trace = blocked_by is not None and blocked_by.code == Code.NO_TRACE
+    if has_no_trace and logs is None:
+        blocked_by = NO_LOGS
     judge = Judge(chosen.rule_set, matcher, vocabulary, sent, selection, blocked_by)
     if has_responses:
         receipt, reasons = _judge_responses(judge, received, files, trace_format)
     else:
         receipt, reasons = _judge_traces_alone(judge)
 
+    notes = chosen.notes + _notes(receipt, matcher.starts, selection) + loaded.records.survey.notes
+    if has_no_trace and len(receipt) > 0:
+        notes += notes_without_trace(set(receipt.tallies), has_requests=bool(files.requests))
     summary = receipt.summary()
     receipt.head = {
         "schema": SCHEMA,
@@ -99,16 +110,23 @@ def analyze(
         "rules": chosen.rule_set.name,
         "reanalysis": chosen.is_reanalysis,
         "analyzer_sha256": analyzer_sha256(),
-        "logs_sha256": loaded.logs_sha256,
+        "logs_sha256": None if logs is None else loaded.logs_sha256,
         "startup_logs_sha256": loaded.startup_logs_sha256,
         "response_sha256": received.hashes,
         "request_sha256": sent.hashes,
         "reasons": [{"code": str(reason.code), "message": reason.message} for reason in reasons],
-        "notes": chosen.notes + _notes(receipt, matcher.starts, selection) + loaded.records.survey.notes,
+        "notes": notes,
         "summary": summary,
         "servers": [describe_server(start) for start in matcher.starts],
     }
     return receipt
+
+
+def _check_call_without_logs(has_responses: bool, selects_by_time: bool) -> None:
+    if not has_responses:
+        raise MarkertraceError("There is nothing to analyze. Give --logs, --response or both.")
+    if selects_by_time:
+        raise MarkertraceError("--since and --until go by the times in a trace. Add --logs, or leave them out.")
 
 
 def _choose_rules(

@@ -17,7 +17,7 @@ if not __package__:
     __import__("markertrace").__path__.append(sys.path[0])
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.findings.finding import CODES
+from markertrace.analyzers.findings.finding import CODES, NEED_A_RESPONSE, NEED_A_TRACE, NEED_THE_REQUEST
 from markertrace.analyzers.findings.vocabulary import FAMILIES
 from markertrace.analyzers.receipts.receipt import Receipt
 from markertrace.analyzers.receipts.table import render_receipt
@@ -35,13 +35,13 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     summary = __doc__.splitlines()[0]
     parser = argparse.ArgumentParser(prog=prog, description=summary, epilog=_EXITS, allow_abbrev=False)
     files = {
-        "--logs": "the server's logs: files, folders, or - for standard input",
+        "--logs": "the server's logs: files, folders, or - for standard input; without any, findings only",
         "--response": "API responses; without any, every request in the logs is judged",
         "--startup-logs": "logs that hold the selftest receipts, if --logs does not",
-        "--request": "the request bodies, in the responses' order, for budget_not_received",
+        "--request": "the request bodies, in the responses' order, for findings about their fields",
     }
     for flag, text in files.items():
-        parser.add_argument(flag, nargs="+", action="extend", required=flag == "--logs", metavar="F", help=text)
+        parser.add_argument(flag, nargs="+", action="extend", metavar="F", help=text)
     add = parser.add_argument
     add("--id", nargs="+", action="extend", metavar="ID", help="only the requests with these response or request ids")
     add("--since", metavar="T", help="only the requests from then on: an age such as 1h or 30m, or an ISO time")
@@ -53,7 +53,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     )
     add("--planned-rules", metavar="R", help="the rules that a plan froze; any others make a re-analysis")
     add("--ranks", nargs="+", metavar="N", help="for marker-trace/v1: a count, or a list such as 0,1 (default: 0,1)")
-    add("--tokenizer", metavar="T", help="a tokenizer.json, its folder or a model's name, for text_split_mismatch")
+    add("--tokenizer", metavar="T", help="a tokenizer.json, its folder or a model's name, for findings about text")
     add("--family", choices=FAMILIES, metavar="NAME", help=f"the model's family: {', '.join(FAMILIES)}")
     add("--fail-on", nargs="+", action="extend", metavar="CODE", help="exit 1 if any request has this finding")
     add("--output", metavar="F", help="write the receipt, or the rows, to this new file")
@@ -97,9 +97,10 @@ class _ProgressLine:
 
 
 def _check_flags(options: argparse.Namespace, fail_on: list[str]) -> None:
-    for code, needed in (("budget_not_received", "request"), ("text_split_mismatch", "tokenizer")):
-        if code in fail_on and not (getattr(options, needed) and options.response):
-            raise MarkertraceError(f"--fail-on {code} could never fail without --{needed} and --response. Add them.")
+    needs = {"request": NEED_THE_REQUEST, "response": NEED_A_RESPONSE, "logs": NEED_A_TRACE}
+    for code in fail_on:
+        if lacking := [f"--{flag}" for flag, codes in needs.items() if code in codes and not getattr(options, flag)]:
+            raise MarkertraceError(f"--fail-on {code} could never fail without {' and '.join(lacking)}. Add that.")
     if options.request and not options.response:
         raise MarkertraceError("--request is matched to responses by order. Add --response.")
     if options.output:

@@ -12,11 +12,12 @@ from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.inputs.bodies import Body
 from markertrace.analyzers.receipts.entries import as_ambiguous, bare_entry, traced_entry, untraced_entry
+from markertrace.analyzers.receipts.no_trace import NO_LOGS, entry_without_trace
 from markertrace.analyzers.receipts.receipt import EncodedEntry, Receipt
 from markertrace.analyzers.responses.choices import read_responses
 from markertrace.analyzers.responses.requests import Requests
 from markertrace.analyzers.selection import Selection
-from markertrace.analyzers.verdicts.codes import Reason
+from markertrace.analyzers.verdicts.codes import Code, Reason
 from markertrace.analyzers.verdicts.judgement import Matcher, may_belong_to, unknown
 from markertrace.analyzers.verdicts.ruleset import RuleSet, Unmatched, Untraced, first_reason
 from markertrace.analyzers.verdicts.witnesses import judge_alone, judge_response
@@ -87,8 +88,7 @@ class Judge:
 
     def _judge_choice(self, choice: Choice, requested: SentRequest | None, with_output: bool) -> JudgedChoice:
         if self.blocked_by:
-            own_reason = first_reason([*self.rule_set.delivery, *self.rule_set.response], choice)
-            return self._unmatched(choice, [self.blocked_by, own_reason] if own_reason else [self.blocked_by])
+            return self._blocked(self.blocked_by, choice, requested, with_output)
         match = self.matcher.match(choice)
         if isinstance(match, Unmatched):
             return self._unmatched(choice, [match.reason], match.claim)
@@ -97,6 +97,17 @@ class Judge:
         rests_on_trace = judged.judgement.rests_on_trace
         claim = match.key if rests_on_trace or may_belong_to(judged.trace, choice) else None
         return JudgedChoice(EncodedEntry.of(entry), claim, rests_on_trace, choice.id, match.time)
+
+    def _blocked(self, cause: Reason, choice: Choice, requested: SentRequest | None, with_output: bool) -> JudgedChoice:
+        reasons = [cause]
+        own_reason = first_reason([*self.rule_set.delivery, *self.rule_set.response], choice)
+        # With no logs to match, a response needs none of the fields that a match does.
+        if own_reason and not (cause is NO_LOGS and own_reason.code == Code.MISSING_FIELD):
+            reasons.append(own_reason)
+        if cause.code != Code.NO_TRACE:
+            return self._unmatched(choice, reasons)
+        entry = entry_without_trace(choice, reasons, self.vocabulary, requested, with_output=with_output)
+        return JudgedChoice(EncodedEntry.of(entry), None, id=choice.id)
 
     def _unmatched(self, choice: Choice, reasons: list[Reason], claim: str | None = None) -> JudgedChoice:
         judgement = unknown(reasons, choice, self._common_close())

@@ -19,7 +19,7 @@ from markertrace.format import records
 from markertrace.format.anvil import ANVIL_SENTINEL
 from markertrace.format.bodies import KIND_OF_TYPE, Commit, End, MaskedCommit, Resume, Settings, StoreRow, Stores
 from markertrace.format.header import Build, Header, Markers, SelftestSummary
-from markertrace.format.masking import marks_in, structural_ids
+from markertrace.format.masking import marker_lead, marks_in, structural_ids
 from markertrace.format.names import request_name
 from markertrace.format.served import OUTPUT, ServedOutput
 
@@ -242,6 +242,9 @@ def _bodies(story):
         len(prompt), digest, last_open, last_close, story.budget, story.cap, 1 << 20, [9], False, 1.0, 0
     )
     settings = replace(settings, suffix=story.suffix, time=story.time)
+    if story.suffix:  # the first release wrote neither
+        turn_after_open = last_open >= 0 and IDS["S"] in prompt[last_open:]
+        settings = replace(settings, lead=marker_lead(prompt, story.markers), turn_after_open=turn_after_open)
     yield replace(settings, masked=True, prompt_digest=None) if story.masked else settings
     first = 0
     if story.before_preemption is not None:

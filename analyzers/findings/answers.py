@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from markertrace.analyzers.facts.client import Choice
+from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.finding import Finding, in_tokens
 from markertrace.analyzers.findings.output import CAPS, STOPS, Output
 from markertrace.analyzers.findings.turns import WIND_UP
 from markertrace.analyzers.findings.vocabulary import Vocabulary
+from markertrace.format.masking import HIDDEN
 
 #: Findings that say why a budget did not end the reasoning. With one of these, another budget cannot help.
 _BUDGET_FAILURES = (
@@ -23,14 +26,19 @@ STOP_STRINGS_APPLY = "Stop strings apply to the reasoning too. Take this one out
 CHECK_THE_SAMPLING = "Check the chat template, and use the sampling settings that the model's makers recommend."
 
 
-def how_to_leave_room(budget: int | None, found: Collection[str]) -> str:
+def how_to_leave_room(budget: int | None, found: Collection[str], is_unexplained_overrun: bool) -> str:
     """The next step where reasoning took the room that the answer needed. `found` has the other findings' codes."""
     if failure := _budget_failure(found):
         return f"The budget should have ended the reasoning: see {failure}. A lower budget cannot help."
     if "thinking_switch_ignored" in found:
         return "The request meant to switch thinking off: see thinking_switch_ignored."
     if budget is None:
-        return "Set thinking_token_budget to leave room for the answer, raise the cap, or turn thinking off."
+        return "Set a thinking_token_budget that leaves room for the answer, raise the cap, or turn thinking off."
+    if is_unexplained_overrun:
+        return (
+            f"The reasoning went past its budget of {budget}, so a lower one may not help. Raise the cap. "
+            "Unless the server forces a phrase before the close, get a trace to see why the budget did not act."
+        )
     return "Lower thinking_token_budget or raise the cap, to leave room for the answer. Or turn thinking off."
 
 
@@ -45,8 +53,9 @@ def _without_filters(output: Output) -> str | None:
 
 def _how_to_leave_room(output: Output, found: Collection[str]) -> str:
     again = len(output.spans) - 1
-    if again < 1 or output.budget is None or _budget_failure(found):
-        return how_to_leave_room(output.budget, found)
+    if _budget_failure(found) or not any(map(output.due, output.spans[:-1])):
+        past_the_budget = (len(output.due(span)) > len(output.markers.forced_end) for span in output.spans)
+        return how_to_leave_room(output.budget, found, any(past_the_budget))
     reopened = f"The model reopened its reasoning {'once' if again == 1 else f'{again} times'}"
     cure = _without_filters(output) or "Put a phrase that winds up the reasoning before the close in reasoning_end_str."
     return f"{reopened}, and the budget starts afresh for each, so a lower one cannot help. {cure}"
@@ -94,10 +103,8 @@ def stopped_in_reasoning(output: Output, found: Collection[str]) -> Iterator[Fin
     choice = output.choice
     if output.ending not in STOPS or not output.ends_in_reasoning or output.spans[-1].close is not None:
         return
-    if output.answer_tokens or choice.has_tool_calls:
+    if output.answer_tokens or choice.has_tool_calls or _may_hide_an_answer(output):
         return
-    if output.prompt.opened_in_earlier_turn and output.spans[-1].first < 0 and not choice.reasoning.strip():
-        return  # the marker is a message's own text, and the model answered without reasoning
     if failure := _budget_failure(found):
         about_the_budget = f"The budget should have closed it: see {failure}."
     else:
@@ -110,6 +117,16 @@ def stopped_in_reasoning(output: Output, found: Collection[str]) -> Iterator[Fin
         _about_the_stop(output) or CHECK_THE_SAMPLING,
         {"ended_by": output.ending, "stop": _stop(output), "budget": output.budget},
     )
+
+
+def _may_hide_an_answer(output: Output) -> bool:
+    """Whether an open span may hold an answer or a call that its tokens do not show."""
+    if output.choice.reasoning.strip():
+        return False  # the parser has read it, and found neither
+    if output.prompt.opened_in_earlier_turn and output.spans[-1].first < 0:
+        return True  # the marker is a message's own text
+    calls_start_with_a_phrase = any(isinstance(start, tuple) for start in output.roles.get("tool_start", ()))
+    return calls_start_with_a_phrase and HIDDEN in output.tokens
 
 
 def _stop(output: Output) -> int | str | None:
@@ -135,10 +152,14 @@ def _about_the_stop(output: Output) -> str | None:
     return _without_filters(output)
 
 
-def empty_answer(output: Output, vocabulary: Vocabulary, found: Collection[str]) -> Iterator[Finding]:
+def empty_answer(
+    output: Output, request: SentRequest | None, vocabulary: Vocabulary, found: Collection[str]
+) -> Iterator[Finding]:
     if output.ending not in STOPS or output.choice.has_tool_calls:
         return
     close = _last_close(output)
+    if close is None and request and not (output.spans or output.answer_tokens):
+        yield from no_reply_at_all(output.choice, request, len(output.tokens) - 1)
     if close is None or not _is_blank(output, vocabulary):
         return
     forced = output.was_forced(output.spans[-1]) if output.spans else False
@@ -154,6 +175,14 @@ def empty_answer(output: Output, vocabulary: Vocabulary, found: Collection[str])
         _how_to_get_an_answer(output, found),
         {"close": close if close >= 0 else None, "forced": forced, "stop": _stop(output)},
     )
+
+
+def no_reply_at_all(choice: Choice, request: SentRequest | None, index: int | None) -> Iterator[Finding]:
+    """empty_answer with no reasoning either. A prefilled answer may be whole already, and a completion may be empty."""
+    if choice.has_text_fields and not (request and request.is_prefilled):
+        message = "The turn ended with no answer, and no reasoning shows either."
+        advice = STOP_STRINGS_APPLY if isinstance(choice.stop_reason, str) else CHECK_THE_SAMPLING
+        yield Finding("empty_answer", index, message, advice, {"stop": choice.stop_reason})
 
 
 def _last_close(output: Output) -> int | None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.finding import Finding, in_tokens
 from markertrace.analyzers.findings.output import CAPS, Output
+from markertrace.analyzers.findings.request_fields import expects_no_reasoning
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.format.families import MARKER_TEXTS
 
@@ -54,8 +56,8 @@ def overrun(budget: int, reasoning_tokens: int, index: int | None) -> Finding:
     )
 
 
-def span_never_opened(output: Output, vocabulary: Vocabulary, expects_no_reasoning: bool) -> Iterator[Finding]:
-    sign = _sign_of_unopened_reasoning(output, expects_no_reasoning)
+def span_never_opened(output: Output, request: SentRequest | None, vocabulary: Vocabulary) -> Iterator[Finding]:
+    sign = _sign_of_unopened_reasoning(output, request)
     if sign is None:
         return
     about_the_marker, advice = _whose_marker(output, vocabulary)
@@ -69,17 +71,23 @@ def span_never_opened(output: Output, vocabulary: Vocabulary, expects_no_reasoni
     )
 
 
-def _sign_of_unopened_reasoning(output: Output, expects_no_reasoning: bool) -> str | None:
+def _sign_of_unopened_reasoning(output: Output, request: SentRequest | None) -> str | None:
     if output.unopened_close is not None:
         return f"it closed at index {output.unopened_close}"
     choice = output.choice
-    if output.spans or output.stray_closes or output.prompt.since_close is not None or expects_no_reasoning:
+    if (
+        output.spans
+        or output.stray_closes
+        or output.prompt.since_close is not None
+        or expects_no_reasoning(request, choice)
+    ):
         return None
     # A reply that is all reasoning and ends by itself is more likely an answer in the wrong field.
     if choice.reasoning.strip() and (choice.content.strip() or choice.has_tool_calls or output.ending in CAPS):
         return "the response has reasoning text"
+    may_hold_the_prompt = request.echo if request else not choice.has_text_fields
     spelled_close = next((close for _, close in MARKER_TEXTS if close in choice.content), None)
-    return f"its text has {spelled_close}" if spelled_close else None
+    return f"its text has {spelled_close}" if spelled_close and not may_hold_the_prompt else None
 
 
 def _whose_marker(output: Output, vocabulary: Vocabulary) -> tuple[str, str]:

@@ -70,15 +70,14 @@ def _add_structure(faults: _Faults, output: Output, requested: SentRequest | Non
     if requested:
         faults.add(request_fields.thinking_switch_ignored(requested, output.choice, output.has_reasoned))
     if output.budget is not None:
-        expects_no_reasoning = request_fields.expects_no_reasoning(requested, output.choice)
-        faults.add(budget.span_never_opened(output, vocabulary, expects_no_reasoning))
+        faults.add(budget.span_never_opened(output, requested, vocabulary))
         faults.add(budget.budget_spent_by_prompt(output))
     faults.add(turns.another_turn(output))
     faults.add(turns.repeated_close(output, faults.codes))
     faults.add(answers.reasoning_exhausted(output, faults.codes))
     faults.add(answers.answer_cut(output, faults.codes))
     faults.add(answers.stopped_in_reasoning(output, faults.codes))
-    faults.add(answers.empty_answer(output, vocabulary, faults.codes))
+    faults.add(answers.empty_answer(output, requested, vocabulary, faults.codes))
 
 
 def find_in_text(reply: Reply) -> list[Finding]:

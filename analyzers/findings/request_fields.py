@@ -9,7 +9,6 @@ from markertrace.analyzers.facts.client import BUDGET_FIELD, Choice, Route
 from markertrace.analyzers.facts.request import Asked, SentRequest
 from markertrace.analyzers.findings.finding import Finding, in_tokens
 from markertrace.strict_json import Malformed, loads_plain
-from markertrace.text import shorten
 
 T = TypeVar("T")
 
@@ -119,7 +118,7 @@ def format_not_enforced(request: SentRequest, choice: Choice, had_grammar: bool 
         return
     in_place = next((path for path in request.json_fields if path.startswith(_JSON_FIELDS)), None)
     path = in_place or request.json_fields[0]
-    found = f"is not JSON: {shorten(choice.content.strip(), 40)!r}" if choice.content.strip() else "is empty"
+    found = "is not JSON" if choice.content.strip() else "is empty"
     if in_place is None or had_grammar is False:
         cause = "No grammar reached the model."
         advice = 'Send "response_format" at the top level of the request body, and check any router on the way.'

@@ -6,7 +6,12 @@ from collections.abc import Collection, Iterator
 
 from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.facts.request import SentRequest
-from markertrace.analyzers.findings.answers import CHECK_THE_SAMPLING, STOP_STRINGS_APPLY, how_to_leave_room
+from markertrace.analyzers.findings.answers import (
+    CHECK_THE_SAMPLING,
+    STOP_STRINGS_APPLY,
+    how_to_leave_room,
+    no_reply_at_all,
+)
 from markertrace.analyzers.findings.budget import MAX_FORCED_PHRASE, overrun
 from markertrace.analyzers.findings.finding import Finding
 from markertrace.analyzers.findings.output import MAX_EMPTY_SPAN_TOKENS
@@ -17,6 +22,9 @@ from markertrace.format.families import FAMILIES, MARKER_TEXTS
 from markertrace.format.roles import SPELLINGS
 
 _GET_IDS = 'Send "return_token_ids": true, and pass --tokenizer or --family, to see the tokens.'
+_MARKER_TOKENS = 2  # the open marker and the close
+#: A start of turn that is spelled as a plain XML tag may be the answer's own text.
+_TURN_STARTS = [start for start in SPELLINGS["turn_start"] if not start.strip("<>").isalpha()]
 _MESSAGE_STARTS = [start for family in FAMILIES.values() if family.has_several_messages for start in family.turn_start]
 
 
@@ -36,8 +44,8 @@ class Reply:
         self.reasoning, self.answer = choice.reasoning.strip(), choice.content.strip()
         #: Whether the reasoning was closed. A parser takes the close away, and then that is not known.
         self.was_closed: bool | None = None
-        begins_reasoning = self.own_content.lstrip().startswith(self.open_text)
-        if not self.reasoning and (begins_reasoning or self.close_text in self.own_content):
+        self.content_opens = self.own_content.lstrip().startswith(self.open_text)
+        if not self.reasoning and (self.content_opens or self.close_text in self.own_content):
             reasoning, close, answer = self.own_content.partition(self.close_text)
             self.reasoning, self.answer = reasoning.replace(self.open_text, "").strip(), answer.strip()
             self.was_closed = bool(close)
@@ -58,10 +66,8 @@ class Reply:
     @property
     def other_tokens(self) -> int | None:
         """Those that usage does not count as reasoning: the markers, the answer and the stop token."""
-        stated = self.choice.stated
-        return (
-            stated.output_tokens - stated.reasoning_tokens if stated.output_tokens and stated.reasoning_tokens else None
-        )
+        _, output_tokens, reasoning_tokens = self.choice.stated
+        return output_tokens - reasoning_tokens if output_tokens and reasoning_tokens else None
 
 
 def budget_not_applied(reply: Reply) -> Iterator[Finding]:
@@ -74,24 +80,29 @@ def cut_by_the_cap(reply: Reply, found: Collection[str]) -> Iterator[Finding]:
     if reply.choice.finish_reason != "length" or not reply.has_reasoned or _is_misfiled(reply):
         return
     stated = reply.choice.stated
-    advice = how_to_leave_room(reply.budget, found)
+    advice = how_to_leave_room(reply.budget, found, reply.least_reasoning_tokens > (reply.budget or 0))
     evidence = {"tokens": stated.output_tokens, "reasoning_tokens": stated.reasoning_tokens, "budget": reply.budget}
     if not reply.has_answered:
         yield Finding("reasoning_exhausted", None, "The length cap came before any answer.", advice, evidence)
         return
     if reply.other_tokens is None:
-        reasoning, rest, unit = len(reply.reasoning), len(reply.answer), "characters"
+        reasoning, answer = len(reply.reasoning), len(reply.answer)
+        whole = f"{reasoning + answer} characters"
     else:
-        reasoning, rest, unit = reply.least_reasoning_tokens, reply.other_tokens, "tokens"
-    if reasoning > rest:
-        message = f"Reasoning took {reasoning} of {reasoning + rest} {unit}, and the length cap cut the answer short."
+        reasoning, answer = reply.least_reasoning_tokens, reply.other_tokens - _MARKER_TOKENS
+        whole = f"{stated.output_tokens} tokens"
+    if reasoning > answer:
+        message = f"Reasoning took {reasoning} of the {whole}, and the length cap cut the answer short."
         yield Finding("answer_cut", None, message, advice, evidence)
 
 
 def no_answer(reply: Reply) -> Iterator[Finding]:
     """stopped_in_reasoning where it shows that no close came, and otherwise empty_answer."""
     choice = reply.choice
-    if choice.finish_reason != "stop" or reply.has_answered or not reply.has_reasoned or _is_misfiled(reply):
+    if choice.finish_reason != "stop" or reply.has_answered or _is_misfiled(reply):
+        return
+    if not reply.has_reasoned:
+        yield from no_reply_at_all(choice, reply.request, None)
         return
     stop, is_string = choice.stop_reason, isinstance(choice.stop_reason, str)
     evidence = {"stop": stop, "reasoning_tokens": choice.stated.reasoning_tokens, "budget": reply.budget}
@@ -126,8 +137,8 @@ def text_split_mismatch(reply: Reply) -> Iterator[Finding]:
     choice = reply.choice
     if _is_misfiled(reply):
         problem, advice = "The request expects no reasoning, and all the text was filed as such.", TELL_THE_PARSER
-    elif choice.has_text_fields and (reply.was_closed is not None or _close_may_have_leaked(reply)):
-        marker = reply.open_text if reply.was_closed is False else reply.close_text
+    elif choice.has_text_fields and (reply.content_opens or reply.was_closed or _close_may_have_leaked(reply)):
+        marker = reply.open_text if reply.content_opens else reply.close_text
         problem = f"The response has reasoning, or its marker {marker}, in content."
         advice = about_a_leak(choice, reply.request)
     else:
@@ -146,7 +157,7 @@ def another_turn(reply: Reply) -> Iterator[Finding]:
     if reply.request and reply.request.ignore_eos:
         return
     content = reply.own_content
-    starts = [(at, spelling) for spelling in SPELLINGS["turn_start"] if (at := content.find(spelling, 1)) > 0]
+    starts = [(at, spelling) for spelling in _TURN_STARTS if (at := content.find(spelling, 1)) > 0]
     if not starts:
         return
     at, start = min(starts)

@@ -68,8 +68,8 @@ def _ending(choice: Choice, conventions: Conventions) -> str | None:
     """On the response's word."""
     if choice.finish_reason == "length":
         return "max_tokens"
-    if choice.finish_reason not in ("stop", "tool_calls") or not choice.tokens:
-        return None
+    if choice.finish_reason not in ("stop", "tool_calls"):
+        return choice.finish_reason if choice.finish_reason in ("abort", "repetition") else None
     if isinstance(choice.stop_reason, str):
         return "stop_string"
     last = choice.tokens[-1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.catalog import find
+from markertrace.analyzers.findings.output import Output as OutputStructure
 from markertrace.analyzers.findings.output import TracedOutput
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.receipts.entry import (
@@ -63,7 +64,7 @@ def traced_entry(
 
     output = TracedOutput(trace, choice, judgement, vocabulary.roles(trace.start))
     entry.findings = find(output, requested, vocabulary)
-    entry.budget = output.settings.budget
+    entry.budget = output.budget
     entry.reasoning_tokens = output.reasoning_tokens
     _add_evidence(entry.closes, output)
     if judgement.is_finished:
@@ -90,14 +91,13 @@ def _numbered(closes: list[CloseVerdict]) -> list[Close]:
 
 
 def _add_evidence(closes: list[Close], output: TracedOutput) -> None:
-    trace, header = output.trace, output.trace.start.header
-    shaping = [*output.settings.shaping, *(header.shaping if header else ())]
+    trace = output.trace
     kept = {rank: view.kept_stores() for rank, view in trace.ranks.items()}
     for close in closes:
         if close.verdict == UNKNOWN:
             continue
         deciding = close.index + close.origins.index(close.verdict)
-        close.shaping = shaping
+        close.shaping = list(output.shaping)
         close.ranks = [_rank_evidence(rank, view, kept[rank], deciding) for rank, view in trace.ranks.items()]
         if close.verdict == FORCED:
             _add_first_store(close, output.first_store_of(deciding))
@@ -120,12 +120,17 @@ def _rank_evidence(rank: int, view: RankTrace, kept: dict[int, Store], index: in
 
 
 def _output(output: TracedOutput) -> Output:
+    ranks = [_output_rank(rank, view) for rank, view in output.trace.ranks.items()]
+    return output_of(output, output.trace.longest.tokens, output.trace.observations(), ranks)
+
+
+def output_of(output: OutputStructure, token_ids: list[int], seen: str, ranks: list[OutputRank]) -> Output:
     return Output(
-        token_ids=output.trace.longest.tokens,
-        seen=output.trace.observations(),
+        token_ids=token_ids,
+        seen=seen,
         spans=[(span.first, span.until) for span in output.spans],
         budget_lines=[due[0] for span in output.spans if (due := output.due(span))],
-        ranks=[_output_rank(rank, view) for rank, view in output.trace.ranks.items()],
+        ranks=ranks,
     )
 
 

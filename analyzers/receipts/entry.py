@@ -44,6 +44,12 @@ class Close:
     # Not for an unknown close.
     shaping: list[str] = field(default_factory=list)
     ranks: list[RankEvidence] = field(default_factory=list)
+    # Only for a HintedClose.
+    consistent_with: Verdict | None = None
+
+
+class HintedClose(Close):
+    """A close with no trace. Its verdict is unknown, and `consistent_with` is a hint, or null if there is none."""
 
 
 @dataclass
@@ -120,6 +126,11 @@ class Entry:
         return [reason for reason in self.reasons if reason.code != Code.NO_SERVER_RECORD]
 
     @property
+    def has_no_trace(self) -> bool:
+        """Whether all that it says comes from the response and its request."""
+        return any(reason.code == Code.NO_TRACE for reason in self.reasons)
+
+    @property
     def probability(self) -> float | None:
         """The model's own, for the token that the budget's first store of a close forced."""
         forced = next((close for close in self.closes if close.verdict == FORCED), None)
@@ -145,7 +156,7 @@ class Entry:
 
 
 def _close_from_json(value: dict[str, Any]) -> Close:
-    close = Close(**value)
+    close = HintedClose(**value) if "consistent_with" in value else Close(**value)
     close.ranks = [RankEvidence(**rank) for rank in value.get("ranks", ())]
     return close
 
@@ -169,10 +180,14 @@ _ONLY_IF_FORCED = ("first_forced_index", "logit", "probability", "was_argmax", "
 def _keys_left_out(part: object) -> tuple[str, ...]:
     """A key that does not apply is absent, and not null."""
     match part:
-        case Close() if part.verdict == UNKNOWN:
+        case HintedClose():
             return (*_ONLY_IF_FORCED, "shaping", "ranks")
+        case Close() if part.verdict == UNKNOWN:
+            return (*_ONLY_IF_FORCED, "shaping", "ranks", "consistent_with")
         case Close() if part.verdict != FORCED:
-            return _ONLY_IF_FORCED
+            return (*_ONLY_IF_FORCED, "consistent_with")
+        case Close():
+            return ("consistent_with",)
         case RankEvidence(row=None):
             return ("step", "row")
         case Entry(output=None):

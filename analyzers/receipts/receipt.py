@@ -43,6 +43,7 @@ class Tally(NamedTuple):
     findings: tuple[str, ...]
     response_from: str | None
     engine: str | None
+    shows_tokens: bool
 
     @classmethod
     def of(cls, entry: Entry) -> Tally:
@@ -53,6 +54,7 @@ class Tally(NamedTuple):
             findings=tuple({finding.code for finding in entry.findings}),
             response_from=entry.response_from,
             engine=entry.engine,
+            shows_tokens=entry.output is not None,
         )
 
     @property

@@ -7,13 +7,14 @@ from itertools import groupby
 from typing import Any
 
 from markertrace.analyzers.receipts.entry import Close, Entry, Output
+from markertrace.analyzers.receipts.no_trace import describe_hint
 from markertrace.analyzers.receipts.receipt import Receipt, Tally
 from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED, SERVER, UNKNOWN, Reason
 from markertrace.text import printable, shorten
 
 MAX_REQUESTS = 20
 MAX_CLOSES = MAX_FINDINGS = 5
-_LEGEND = "r reasoning, a answer, X close, ! forced, ? store lost, | budget, $ end, ( ) never received"
+_LEGEND = "r reasoning, a answer, X close, ! forced, ? store lost, | budget, $ stop token, ( ) never received"
 
 
 def render(document: Mapping[str, Any]) -> str:
@@ -83,7 +84,8 @@ def _closes(name: str, entry: Entry) -> Iterator[str]:
     if not entry.closes:
         yield f"{name}  {'-':>6}  {_in_place_of_a_close(entry)}"
     for close in entry.closes[:MAX_CLOSES]:
-        yield f"{name}  {close.index:>6}  {close.verdict:<8} {_evidence(close)}"
+        evidence = describe_hint(close, entry.output) if entry.has_no_trace else _evidence(close)
+        yield f"{name}  {close.index:>6}  {close.verdict:<8} {evidence}"
         name = " " * len(name)
     if len(entry.closes) > MAX_CLOSES:
         yield f"  ... and {len(entry.closes) - MAX_CLOSES} more closes"
@@ -98,7 +100,7 @@ def _in_place_of_a_close(entry: Entry) -> str:
 def _details(entry: Entry, already_said: list[Reason]) -> Iterator[str]:
     if entry.output:
         yield _strip(entry, entry.output)
-    if entry.ended and entry.ended.proof == "response":
+    if entry.ended and entry.ended.proof == "response" and not entry.has_no_trace:
         witness = "server" if entry.response_from == SERVER else "response"
         yield f"ended by {entry.ended.by.replace('_', ' ')}, on the {witness}'s word"
     for reason in entry.reasons:
@@ -130,13 +132,17 @@ def _strip(entry: Entry, output: Output) -> str:
     """The output in a line, such as `r*64 | X! a*10 $ (a)`."""
     symbols = _symbols(entry, output)
     received, tail = symbols[: entry.tokens], symbols[entry.tokens :]
-    if entry.tail is None:
-        end = "(unfinished)"
-    elif tail:
-        end = f"$ ({_runs(tail)})"
-    else:
-        end = "$"
-    return shorten(f"{_runs(received)} {end}", 110)
+    parts = [_runs(received), _end(entry)]
+    if tail and entry.tail is not None:  # an unfinished request's longest rank has no tail, only more tokens
+        parts.append(f"({_runs(tail)})")
+    return shorten(" ".join(filter(None, parts)), 110)
+
+
+def _end(entry: Entry) -> str:
+    """What ended the output, unless that is a stop token, which is drawn in its place."""
+    if entry.ended:
+        return "" if entry.ended.by == "stop_token" else f"[{entry.ended.by}]"
+    return "(unfinished)" if entry.tail is None else "[no end seen]"
 
 
 def _symbols(entry: Entry, output: Output) -> list[str]:
@@ -147,6 +153,9 @@ def _symbols(entry: Entry, output: Output) -> list[str]:
     for close in entry.closes:
         for index in range(close.index, close.index + len(close.origins)):
             symbols[index] = "X"
+    if entry.tokens and entry.ended and entry.ended.by == "stop_token":
+        last = entry.tokens - 1
+        symbols[last] = "X$" if symbols[last] == "X" else "$"  # the close can be a stop token too
     for index, origin in output.stored_origins().items():
         symbols[index] += "!" if origin == FORCED else "?"
     for index in output.budget_lines:

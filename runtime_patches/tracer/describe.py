@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from markertrace.format import records
-from markertrace.format.bodies import Settings
+from markertrace.format.bodies import SHAPING_NAMES, Settings
 from markertrace.format.header import Markers
 from markertrace.format.masking import marker_lead
 from markertrace.runtime_patches.tracer.disclosure import Disclosure
@@ -22,15 +22,6 @@ from markertrace.runtime_patches.tracer.stop_ids import stop_ids_of
 _TOKENS_IN_A_TURN = 1 << 14
 #: Up to this many tokens, plain Python searches quicker than numpy.
 _SHORT = 64
-#: Settings other than the budget that can decide a token, and the names that a close lists them by.
-_SHAPING = {
-    "logit_bias": "bias",
-    "allowed_token_ids": "allowed_ids",
-    "bad_words": "bad_words",
-    "min_tokens": "min_tokens",
-    "structured_outputs": "grammar",
-    "trace_decode_token_ids": "replay",
-}
 
 
 def describe_request(tenure: SlotTenure, markers: Markers, disclosure: Disclosure, pacer: Pacer) -> Settings:
@@ -64,7 +55,7 @@ def settings_of(
         ignore_eos=bool(params.ignore_eos),
         top_p=params.top_p,
         top_k=params.top_k,
-        shaping=[name for setting, name in _SHAPING.items() if getattr(params, setting, None)],
+        shaping=[name for setting, name in SHAPING_NAMES.items() if getattr(params, setting, None)],
         lead=lead_before(prompt, len(prompt), markers),
         turn_after_open=last_open >= 0 and _holds_any(after_open, roles.get("turn_start", ())),
         prefill_only=_is_prefill_only(params),

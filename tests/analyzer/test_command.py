@@ -38,7 +38,7 @@ def test_an_output_is_never_overwritten(tmp_path, capsys):
         (["--rules", "exact/9"], "stop-aware/1"),
         (["--ranks", "two"], "0,1"),
         (["--fail-on", "lost"], "force_lost"),
-        (["--fail-on", "text_split_mismatch"], "--tokenizer"),
+        (["--fail-on", "budget_not_received"], "--request"),
         (["--tokenizer", "./nowhere"], "tokenizer.json"),
         (["--output", "nowhere/receipt.json"], "no folder"),
     ],
@@ -61,7 +61,7 @@ def test_fail_on_fails_for_that_finding_only(tmp_path):
 def test_the_table_shows_a_strip_and_keeps_escapes_as_text(tmp_path, capsys):
     assert main(flags(traced("r r X! a $ r", id="\x1b]0;title\x07é"), tmp_path)) == 0
     shown = capsys.readouterr().out
-    assert "r*2 | X! a*2 $ (a)" in shown
+    assert "r*2 | X! a $ (a)" in shown
     assert "\\x1b]0;title\\x07é" in shown
 
 

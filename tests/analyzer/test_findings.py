@@ -1,11 +1,17 @@
 import json
+import re
 
 import pytest
 
+from markertrace.analyzers.facts.request import Asked
 from markertrace.analyzers.findings.finding import CODES
+from markertrace.analyzers.logs import InMemory
+from markertrace.analyzers.responses.request_body import read_request
 from markertrace.errors import MarkertraceError
 from markertrace.rehearsal.model import write_model
-from tests.traces import IDS, ROLES, compact, findings, traced, verdicts
+from tests.conftest import ROOT
+from tests.families import use_ids
+from tests.traces import IDS, ROLES, compact, findings, plain, traced, verdicts
 
 TWO = {"forced_end": "x1 x2", "natural_end": "x1 x2"}
 HARMONY = {"forced_end": "x1 S x2", "natural_end": "x1 S x2", "budget": 20}
@@ -45,6 +51,7 @@ IN_BOTH_FORMATS = [
 ]
 IN_OURS = [
     ("r r X! a $", {"forced_end": "X p p"}, [("forced_sequence_broken", 3)]),
+    ("r r X! a a a $", {"forced_end": "X p p"}, [("forced_sequence_broken", 3)]),
     ("r x1 x1! x2! a $", TWO, [("forced_sequence_broken", 2)]),
     ("r r X! p! p! a $", {"forced_end": "X p p"}, []),
     ("r x1 x2! a $", TWO, []),
@@ -91,6 +98,162 @@ def test_findings(anvil, output, details, expected):
     assert findings(evidence) == expected
     assert evidence.entry()["status"] == "reconciled"
     assert all(f["code"] in CODES and f["next_step"] and f["evidence"] for f in evidence.entry()["findings"])
+
+
+@pytest.mark.parametrize("responses", [{}, {"responses": None}], ids=["with a response", "log alone"])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(("output", "details", "expected"), IN_BOTH_FORMATS + IN_OURS)
+def test_findings_need_no_prompt_and_no_text(output, details, expected, masked, responses):
+    evidence = plain(traced(output, masked=masked, suffix="0a1b2c3d", **details))
+    if masked and output in ("r r X! a $", "r x1 x1! x2! a $"):  # a hidden token may belong to the forced end
+        expected = [finding for finding in expected if finding[0] != "forced_sequence_broken"]
+    assert findings(evidence, **responses) == expected
+
+
+@pytest.mark.parametrize(
+    ("output", "forced_end", "expected"),
+    [("r p a!", "p a X", [("reasoning_exhausted", 2)]), ("r r X! p", "X p p", [("answer_cut", 3)])],
+)
+def test_a_hidden_token_breaks_no_forced_end_that_it_may_belong_to(output, forced_end, expected):
+    evidence = traced(output, masked=True, suffix="0a1b2c3d", forced_end=forced_end)
+    assert findings(evidence, responses=None) == expected
+
+
+def test_a_call_that_starts_with_a_hidden_phrase_is_not_taken_for_a_stop_in_reasoning(monkeypatch):
+    deepseek_v4 = {"turn_start": [128803], "turn_end": [1]}
+    use_ids(monkeypatch, deepseek_v4, O=128821, X=128822, r=50, T=30, x1=128825, x2=10699)
+    for masked in (False, True):
+        assert findings(traced("r T x1 x2 a $", budget=20, masked=masked, suffix="0a1b2c3d"), responses=None) == []
+    assert findings(traced("r a $", budget=20), responses=None) == [("stopped_in_reasoning", 2)]
+
+
+def test_a_lost_force_does_not_name_a_hidden_token():
+    (lost, _) = traced("r r 0! 0!", masked=True, suffix="0a1b2c3d").entry(responses=None)["findings"]
+    assert "and another token came out" in lost["message"]
+    assert lost["evidence"]["committed"] is None
+
+
+def test_a_lost_force_names_the_filters_in_use():
+    evidence = traced("r r 0! 0!").edited(lambda settings: settings.update(top_p=0.9, top_k=20), kind="request")
+    assert "top_p 0.9, top_k 20" in evidence.entry()["findings"][0]["next_step"]
+
+
+def test_the_one_token_of_a_prefill_engine_is_no_fault():
+    evidence = traced("r")
+    assert findings(evidence, responses=None) == [("reasoning_exhausted", 0)]
+    prefill = evidence.edited(lambda settings: settings.update(prefill_only=True), kind="request")
+    assert findings(prefill, responses=None) == []
+
+
+@pytest.mark.parametrize(
+    ("output", "details", "shaping", "cause"),
+    [
+        ("r r X! a S r X a $", {}, ["min_tokens"], "unexpected_turn"),
+        ("r r X! a E S r X a $", {}, [], "missing_stop_token"),
+        ("r r X! a X a $", {}, ["min_tokens"], "min_tokens"),
+        ("r r X! a X a $", {}, ["bias"], "bias"),
+        ("X! a X a $", {"prompt": "O r r r"}, [], "budget_spent_by_prompt"),
+        ("r r X! r X a $", {}, [], "cut_off"),
+        ("r X a X a $", {}, [], None),
+    ],
+)
+def test_a_repeated_close_advises_a_larger_budget_only_where_nothing_else_explains_it(output, details, shaping, cause):
+    evidence = traced(output, **details)
+    if shaping:
+        evidence = evidence.edited(lambda settings: settings.update(shaping=shaping), kind="request")
+    (finding,) = [each for each in evidence.entry()["findings"] if each["code"] == "repeated_close"]
+    assert finding["evidence"]["cause"] == cause
+    assert finding["next_step"].startswith("Raise the budget") == (cause == "cut_off")
+
+
+def with_message(evidence, **message):
+    return evidence.with_response(lambda response: response["choices"][0].update(message=message))
+
+
+def sent(**fields):
+    return {"requests": InMemory("request.json", compact({"messages": [], **fields}))}
+
+
+@pytest.mark.parametrize(
+    ("output", "fields", "advice"),
+    [
+        ("r X a $", {"enable_thinking": False}, "chat_template_kwargs"),
+        ("r X a $", {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}, "chat_template_kwargs"),
+        ("r X a $", {"thinking": {"type": "disabled"}}, "chat_template_kwargs"),
+        ("r X a $", {"chat_template_kwargs": {"enable_thinking": False}}, "the chat template has such a switch"),
+        ("r X a $", {"reasoning_effort": "none"}, "the chat template has such a switch"),
+        ("X a $", {"enable_thinking": True}, '{"enable_thinking": true}'),
+        ("r X a $", {"enable_thinking": True}, None),
+        ("r X a $", {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}, None),
+        ("X a $", {"enable_thinking": False}, None),
+        ("X a $", {"chat_template_kwargs": {"thinking": True}}, None),
+        ("r X a $", {"response_format": {"json_schema": {"schema": {"thinking": False}}}}, None),
+    ],
+)
+def test_a_thinking_switch_that_had_no_effect(output, fields, advice):
+    evidence = with_message(traced(output), reasoning="Hm." * output.count("r"), content="Yes.")
+    found = [(each["code"], advice in each["next_step"]) for each in evidence.entry(**sent(**fields))["findings"]]
+    assert found == ([("thinking_switch_ignored", True)] if advice else [])
+
+
+JSON = {"response_format": {"type": "json_object"}}
+
+
+@pytest.mark.parametrize(
+    ("output", "message", "fields", "said"),
+    [
+        ("r X a $", {"content": ' {"a": 1}\n'}, JSON, None),
+        ("r X a a", {"content": '{"a": '}, JSON, None),
+        ("r X a $", {"tool_calls": [{}]}, JSON, None),
+        ("r X a $", {"content": "Sure"}, {"response_format": {"type": "text"}}, None),
+        ("r X a $", {"content": "```json\n{}\n```"}, JSON, "never took over"),
+        ("r X a a", {"content": "Sure"}, {"structured_outputs": {"json": {"type": "object"}}}, "never took over"),
+        ("r $", {"reasoning": '{"a": 1}'}, JSON, "too early"),
+        ("r $", {}, JSON, "is empty"),
+        ("r X a $", {"content": "Sure"}, {"guided_json": {"type": "object"}}, "No grammar reached"),
+    ],
+)
+def test_json_that_was_asked_for(output, message, fields, said):
+    evidence = traced(output).edited(lambda settings: settings.update(shaping=["grammar"]), kind="request")
+    found = with_message(evidence, **message).entry(**sent(**fields))["findings"]
+    assert [said in each["message"] for each in found if each["code"] == "format_not_enforced"] == [True] * bool(said)
+
+
+def test_a_stop_token_alone_is_no_answer_unless_the_request_began_one():
+    evidence = traced("$", prompt="O X a")
+    assert findings(evidence, **sent()) == [("empty_answer", 0)]
+    assert findings(evidence, **sent(continue_final_message=True)) == []
+
+
+def test_white_space_is_no_answer():
+    assert findings(with_message(traced("r X a $"), reasoning="Hm.", content="\n\n")) == [("empty_answer", 3)]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ({"input": "hi", "text": {"format": {"type": "json_schema"}}}, {"json_fields": ["text.format"]}),
+        ({"input": [], "reasoning": {"effort": "none"}}, {"thinking_switches": [Asked(False, "reasoning.effort")]}),
+        (
+            {"messages": [], "thinking": {"type": "enabled", "budget_tokens": 1024}, "stop_sequences": ["x"]},
+            {"budgets": [Asked(1024, "thinking.budget_tokens")], "has_stop_strings": True},
+        ),
+        ({"token_ids": [1], "sampling_params": {"min_tokens": 3}}, {"shaping": ["min_tokens"]}),
+        (
+            {"prompt": "", "stop_token_ids": "x", "response_format": {"type": []}},
+            {"stop_token_ids": (), "json_fields": []},
+        ),
+    ],
+)
+def test_every_routes_request_is_read(body, expected):
+    request = read_request(body)
+    assert {name: getattr(request, name) for name in expected} == expected
+
+
+def test_the_docs_explain_every_finding_and_name_no_other():
+    explained, symptoms = ((ROOT / "docs" / name).read_text() for name in ("findings.md", "symptoms.md"))
+    assert [code for code in CODES if f"`{code}`" not in explained] == []
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", symptoms)) <= set(CODES)
 
 
 @pytest.mark.parametrize(("quiet", "stage"), [("L", "ran"), ("S", "skipped"), ("B", "bypassed")])

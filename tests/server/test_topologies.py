@@ -12,6 +12,7 @@ from markertrace.rehearsal.server import CpuServer
 from tests.conftest import ROOT
 from tests.ray_cluster import run_with_ray
 from tests.server.client import CLOSE, WITNESS, Client, ask_while_preempting, assert_vllm_agrees, seeded_requests
+from tests.server.seeded_findings import assert_findings_need_no_log
 
 pytestmark = pytest.mark.server
 SHARDED = [*WITNESS, "--enable-batch-sharded-sampling"]
@@ -72,8 +73,9 @@ def test_over_200_seeded_requests_agree_with_vllms_own_logits(tiny, tmp_path, fl
     with CpuServer(tiny, tmp_path / "log", 2, 3, flags=flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
         client, requests = Client(server), seeded_requests(count, seed=count)
         replies = ask_while_preempting(client, requests[:12]) + client.ask_all(requests[12:])
-        summary = assert_vllm_agrees(client, replies)["summary"]
-    print(summary)
+        receipt = assert_vllm_agrees(client, replies)
+    summary = receipt["summary"]
+    print(summary, assert_findings_need_no_log(replies, receipt, tiny))
     assert summary["requests"]["reconciled"] >= count
 
 

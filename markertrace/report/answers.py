@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from markertrace.analyzers.receipts.entry import Entry
-from markertrace.analyzers.verdicts.codes import FORCED, NOT_RECONCILED, SAMPLED, UNKNOWN
+from markertrace.analyzers.verdicts.codes import FORCED, NOT_RECONCILED, SAMPLED, UNKNOWN, Code
 from markertrace.report.outcomes import RequestOutcome, is_unfinished, outcome_of
 from markertrace.report.schema import ReceiptDocument
 from markertrace.report.summary import Summary
@@ -37,7 +37,13 @@ def probability(value: float) -> str:
 
 def answer(document: ReceiptDocument, summary: Summary, only: Entry | None) -> Answer:
     """`only` is the receipt's request, where it has just one."""
+    if any(reason.code == Code.NO_TRACE for reason in document.reasons):
+        detail = measures(only) if only else f"{count(summary.requests, 'response')}."
+        return Answer("unknown", "Unknown: there is no trace", detail if summary.requests else "")
     found = _for_one(only) if only else _for_many(summary)
+    if document.status == NOT_RECONCILED and (reconciled := summary.reconciled_with.total()):
+        detail = f"{found.detail} {reconciled:,} of {summary.requests:,} requests are reconciled."
+        return Answer("unknown", f"Not all reconciled: {_lower(found.headline)}", detail.lstrip())
     if document.status == NOT_RECONCILED:
         return Answer("unknown", f"Not reconciled. By the trace alone: {_lower(found.headline)}", found.detail)
     if document.status == UNKNOWN and found.tone != "unknown":
@@ -88,6 +94,8 @@ def _forced_of(forced: int, closes: int) -> str:
 def measures(request: Entry) -> str:
     so_far = " so far" if is_unfinished(request) else ""
     if request.reasoning_tokens is None:
-        return count(request.tokens, "token") + so_far
-    budget = "no budget" if request.budget is None else f"budget {request.budget:,}"
-    return f"{count(request.reasoning_tokens, 'reasoning token')}{so_far}, {budget}"
+        return count(request.tokens, "token") + so_far if request.tokens or not request.has_no_trace else ""
+    reasoning = count(request.reasoning_tokens, "reasoning token") + so_far
+    if request.budget is not None:
+        return f"{reasoning}, budget {request.budget:,}"
+    return reasoning if request.has_no_trace else f"{reasoning}, no budget"  # only a trace shows that there was none

@@ -11,17 +11,19 @@ import jinja2
 from markupsafe import Markup
 
 from markertrace import __version__
-from markertrace.analyzers.receipts.entry import Entry
+from markertrace.analyzers.receipts.entry import Entry, Output
+from markertrace.analyzers.receipts.no_trace import describe_hint
 from markertrace.bundles.layout import README, SUMS, Role
 from markertrace.bundles.manifest import member, sha256_of
 from markertrace.bundles.verify import Bundle, verify
+from markertrace.format.masking import HIDDEN
 from markertrace.report import answers, lengths, steps
 from markertrace.report.outcomes import is_unfinished, outcome_of
 from markertrace.report.reading import OpenedReceipt, open_receipt
 from markertrace.report.schema import ReceiptDocument
 from markertrace.report.strip import StripPiece, strip
 from markertrace.report.summary import Summary, summarise
-from markertrace.report.token_text import TokenText
+from markertrace.report.token_text import HIDDEN_TEXT, TokenText
 from markertrace.text import printable, shorten
 
 MAX_REQUESTS = 40
@@ -37,6 +39,7 @@ class Card:
 
     number: int
     request: Entry
+    output: Output | None
     strip: list[StripPiece] | None
     lanes: list[steps.Lane]
 
@@ -117,8 +120,8 @@ def _card(receipt: OpenedReceipt, number: int, token_text: TokenText) -> Card:
     request = receipt.request(number)
     output = receipt.output(request, number)
     if output is None:
-        return Card(number, request, None, [])
-    return Card(number, request, strip(request, output, token_text), steps.lanes(output))
+        return Card(number, request, None, None, [])
+    return Card(number, request, output, strip(request, output, token_text), steps.lanes(output))
 
 
 def _inert(value: object) -> object:
@@ -151,6 +154,7 @@ def _environment() -> jinja2.Environment:
         probability=answers.probability,
         measures=answers.measures,
         outcome=outcome_of,
+        hint=describe_hint,
         number="{:,}".format,
         shorten=shorten,
         evidence=_evidence,
@@ -159,6 +163,8 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         version=__version__,
         BUDGET_PERCENT=lengths.BUDGET_PERCENT,
+        HIDDEN=HIDDEN,
+        HIDDEN_TEXT=HIDDEN_TEXT,
         MAX_LANES=steps.MAX_LANES,
         MAX_ROWS=steps.MAX_ROWS,
     )

@@ -23,6 +23,8 @@ class ServerSummary(Struct):
     patches: list[object] | None = None
     overlay: bool | None = None
     topology: dict[str, object] | None = None
+    model: object = None
+    tokens: object = None
 
 
 class Totals(Struct):

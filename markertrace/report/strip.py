@@ -105,7 +105,9 @@ def _lines(request: Entry, output: Output) -> dict[int, list[StripPiece]]:
 def _last_line(request: Entry) -> StripPiece:
     if is_unfinished(request):
         return StripPiece("gap", "no record of what follows")
-    return StripPiece("stop", request.ended.by.replace("_", " ") if request.ended else "end")
+    if request.ended is None:
+        return StripPiece("gap", "no end was seen")
+    return StripPiece("stop", request.ended.by.replace("_", " "))
 
 
 def _landmarks(request: Entry, output: Output, kinds: list[str]) -> Iterator[int]:

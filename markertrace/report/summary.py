@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
 from markertrace.analyzers.receipts.entry import Entry
-from markertrace.analyzers.verdicts.codes import UNKNOWN, Verdict
+from markertrace.analyzers.verdicts.codes import CLIENT, RECONCILED, UNKNOWN, Code, ResponseFrom, Verdict
 from markertrace.report.lengths import Lengths
 from markertrace.report.outcomes import RequestOutcome, is_unfinished, outcome_of
+
+#: One is no fault, and the others are true of the whole input, so none of them sets a request apart.
+_NO_TROUBLES = {POST_STOP_TAIL, Code.NO_SERVER_RECORD, Code.NO_TRACE}
 
 
 @dataclass
@@ -22,6 +25,7 @@ class CodeCount:
     first: int  # the number of the first request that has it
     requests: int = 0
     makes_unknown: bool = False
+    is_reason: bool = False
 
     @property
     def is_harmless(self) -> bool:
@@ -32,9 +36,11 @@ class CodeCount:
 class Summary:
     closes: Counter[Verdict] = field(default_factory=Counter)
     outcomes: Counter[RequestOutcome] = field(default_factory=Counter)
+    #: Reconciled requests, by whose response. The first release named none, as it was always the client's.
+    reconciled_with: Counter[ResponseFrom] = field(default_factory=Counter)
     with_findings: int = 0
     unfinished: int = 0
-    #: Requests with a reason or a fault.
+    #: Requests with a fault, or a reason of their own.
     troubled: int = 0
     lengths: Lengths = field(default_factory=Counter)
     codes: list[CodeCount] = field(default_factory=list)
@@ -55,7 +61,7 @@ def summarise(requests: Iterable[Entry], room: int) -> Summary:
         outcome = outcome_of(request)
         _count_request(summary, request, outcome)
         names = _count_codes(codes, request, number)
-        if troubles := names - {POST_STOP_TAIL}:
+        if troubles := names - _NO_TROUBLES:
             summary.troubled += 1
             examples.offer(number, troubles, is_healthy=False)
         else:
@@ -69,11 +75,13 @@ def _count_request(summary: Summary, request: Entry, outcome: RequestOutcome) ->
     summary.outcomes[outcome] += 1
     for close in request.closes:
         summary.closes[close.verdict] += 1
+    if request.status == RECONCILED:
+        summary.reconciled_with[request.response_from or CLIENT] += 1
     if request.faults:
         summary.with_findings += 1
     if is_unfinished(request):
         summary.unfinished += 1  # its length is not known, so the chart leaves it out
-    elif request.reasoning_tokens is not None:
+    elif request.reasoning_tokens is not None and not request.has_no_trace:
         summary.lengths[request.budget, request.reasoning_tokens, outcome] += 1
 
 
@@ -83,7 +91,7 @@ def _count_codes(codes: dict[str, CodeCount], request: Entry, number: int) -> se
     names = reasons.union(finding.code for finding in request.findings)
     for name in names:
         if name not in codes:
-            codes[name] = CodeCount(name, first=number)
+            codes[name] = CodeCount(name, first=number, is_reason=name in reasons)
         codes[name].requests += 1
         if name in reasons and request.status == UNKNOWN:
             codes[name].makes_unknown = True

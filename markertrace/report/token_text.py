@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.tokenizer import load_tokenizer
+from markertrace.format.masking import HIDDEN
 from markertrace.text import shorten
 
 _PART_OF_A_CHARACTER = "\ufffd"
 _MAX_TOKENS_A_CHARACTER = 4  # UTF-8 takes up to four bytes, and each may be a token
 MAX_TOKEN_TEXT = 40
+HIDDEN_TEXT = "\u00b7"
 _VISIBLE = str.maketrans({"\n": "\u21b5", "\t": "\u21e5"})
 
 
@@ -26,6 +29,13 @@ class TokenText:
 
     def each(self, tokens: Sequence[int]) -> list[str]:
         """A text for each token. A character of several tokens is shown on the last of them."""
+        texts: list[str] = []
+        for is_hidden, run in groupby(tokens, key=lambda token: token == HIDDEN):
+            alike = list(run)
+            texts += [HIDDEN_TEXT] * len(alike) if is_hidden else self._each_shown(alike)
+        return texts
+
+    def _each_shown(self, tokens: Sequence[int]) -> list[str]:
         if not self.has_text:
             return [str(token) for token in tokens]
         texts: list[str] = []

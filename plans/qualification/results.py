@@ -46,6 +46,8 @@ class AttemptResult(msgspec.Struct):
     failure: Problem | None = None
     exchanges: list[ExchangeResult] = []
     findings: list[Problem] = []  # from the trace
+    #: With no trace, what the replies of a failed attempt show by themselves.
+    reply_findings: list[Problem] = []
 
 
 class Percentiles(msgspec.Struct):
@@ -108,9 +110,15 @@ class CheckResult(msgspec.Struct):
         findings = [finding for attempt in self.attempts for finding in attempt.findings if finding not in failures]
         yield from _line_for_each_code(failures)
         yield from (f"trace: {line}" for line in _line_for_each_code(findings))
+        yield from (f"reply: {line}" for line in _line_for_each_code(self._reply_findings()))
         if self.figures:
             yield str(self.figures)
         yield from self.notes
+
+    def _reply_findings(self) -> list[Problem]:
+        """Those that no failure has named."""
+        named = {failure.code for failure in self.failures()}
+        return [each for attempt in self.attempts for each in attempt.reply_findings if each.code not in named]
 
     def _status(self, waive_answers: bool) -> GateStatus:
         if len(self.attempts) < self.wanted:

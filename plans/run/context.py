@@ -53,6 +53,11 @@ class RunContext:
         receipt = analyze(logs=logs.trace, startup_logs=logs.startup)
         return list(verdicts_in(b"".join(receipt.chunks())).requests)
 
+    def entries_from_reply_alone(self, exchange: Exchange) -> list[Entry]:
+        response = InMemory(exchange.sending.name, exchange.reply.body)
+        receipt = analyze(responses=response, requests=self.journal.folder / exchange.sending.file)
+        return list(verdicts_in(b"".join(receipt.chunks())).requests)
+
 
 #: What a plan does between the two inspections. It reports through the journal, where a failed `Check` fails the
 #: run, and raises `Halt` to end early. Limits, restoration, analysis and sealing are the runner's.

@@ -1,4 +1,4 @@
-"""The work of a plan with checks: it runs their gates, and gives each attempt the findings of its trace."""
+"""The work of a plan with checks: it runs their gates, and gives each attempt the findings of its evidence."""
 
 from __future__ import annotations
 
@@ -70,6 +70,8 @@ async def run_gates(context: RunContext) -> None:
             if traced:
                 await context.follower.wait_for(channel.sent, context.plan.limits.trace_s)
                 _attach_findings(gate, _findings_by_request(channel.sent, context))
+            elif gate.name != "capacity":
+                _explain_failures(gate, channel.sent, context)
             gate.finished = True
     finally:
         context.journal.record_after(QualificationDone(_conclude(gates, runner, checks, context)))
@@ -119,9 +121,21 @@ def _findings_by_request(sent: list[Exchange], context: RunContext) -> dict[str,
     findings = {}
     for exchange in sent:
         if entry := _first_entry_of(exchange, entries):
-            problems = [Problem(fault.code, f"{fault.message} {fault.next_step}") for fault in entry.faults]
-            findings[exchange.sending.name] = problems
+            findings[exchange.sending.name] = _problems(entry)
     return findings
+
+
+def _explain_failures(gate: GateOutcome, sent: list[Exchange], context: RunContext) -> None:
+    """With no trace, findings fail no attempt. They say why the last reply of a failed one is as it is."""
+    answered = {exchange.sending.name: exchange for exchange in sent if not exchange.replied.problem}
+    for attempt in gate.attempts():
+        if attempt.failure and attempt.exchanges and (last := answered.get(attempt.exchanges[-1].name)):
+            entries = context.entries_from_reply_alone(last)
+            attempt.reply_findings = [problem for entry in entries for problem in _problems(entry)]
+
+
+def _problems(entry: Entry) -> list[Problem]:
+    return [Problem(fault.code, f"{fault.message} {fault.next_step}") for fault in entry.faults]
 
 
 def _first_entry_of(exchange: Exchange, entries: list[Entry]) -> Entry | None:

@@ -101,7 +101,7 @@ class Handler(BaseHTTPRequestHandler):
             events = [json.dumps(head | chunk) for chunk in chunks] + ["[DONE]"] * said.done
             self.reply(200, "".join(f"data: {event}\n\n" for event in events), "text/event-stream")
         else:
-            choices = [{"message": message, "finish_reason": said.finish}]
+            choices = [{"index": 0, "message": message, "finish_reason": said.finish}]
             self.reply(200, json.dumps(head | {"choices": choices, "usage": usage}))
 
     def reply(self, status, text, kind="application/json"):

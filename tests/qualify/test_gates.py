@@ -50,6 +50,15 @@ def test_the_shipped_plan_passes_a_good_server_at_full_size(scripted, tmp_path):
     assert len({text[:12] for text in loads}) == 50
 
 
+def test_a_failed_attempt_with_no_trace_has_the_findings_of_its_reply(scripted, tmp_path):
+    scripted.fault = when("add(a, b)", content="", reasoning="It adds.")
+    result = run(plan_like("preflight", tmp_path, SMALL), scripted.url, tmp_path)
+    assert result.failed == {"coding": {"no_answer"}}
+    assert "reply: empty_answer: The turn ended with reasoning and no answer." in result.printed
+    explained = [name for name, check in result.checks.items() for each in check["attempts"] if each["reply_findings"]]
+    assert explained == ["coding"]
+
+
 def test_qualify_is_the_other_three_plans():
     whole = load_plan("qualify").plan.checks
     for name in ("preflight", "capacity", "quality"):

@@ -51,7 +51,10 @@ def marks_of(trace: Trace, tokens: Sequence[int]) -> list[Mark]:
     """What a log of markers only shows of these tokens. Only for a trace that is sound."""
     header = trace.start.header
     assert header, "a start without a header has reasons"
-    return marks_in(tokens, header.markers, structural_ids(trace.longest.settings.stop_ids, header.roles))
+    settings = trace.longest.settings
+    lead = settings.lead  # a marker may begin in the prompt
+    marks = marks_in([*lead, *tokens], header.markers, structural_ids(settings.stop_ids, header.roles))
+    return [(index - len(lead), token) for index, token in marks if index >= len(lead)]
 
 
 def commits_cover_the_servers_record(trace: Trace, choice: Choice) -> Reason | None:

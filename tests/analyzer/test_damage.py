@@ -1,24 +1,28 @@
 """However a real trace is damaged, a verdict is the true one or unknown, and an unknown says why."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.logs import trace_lines
+from markertrace.analyzers.logs import InMemory, trace_lines
 from markertrace.format import records
 from markertrace.format.anvil import ANVIL_SENTINEL
 from tests.conftest import ROOT
+from tests.traces import parsed, prefix_of
 
 GOLDEN = ROOT / "tests" / "golden"
 OTHER_TYPES = [None, True, False, "1", 1.5, [], {}, [[]]]
 KINDS = [
     "request",
     "commit",
+    "marks",
+    "output",
     "stores",
     "steps",
     "resume",
@@ -40,7 +44,7 @@ def leaves(value):
 
 def retyped(line, chance):
     """A value of another type, or another kind of record, under a checksum that is still right."""
-    record = records.parse(line)
+    record = parsed(line)
     try:
         value = json.loads(record.body if record else line.removeprefix(ANVIL_SENTINEL))
     except ValueError:
@@ -52,7 +56,9 @@ def retyped(line, chance):
         holder, key = chance.choice(places)
         holder[key] = chance.choice([other for other in OTHER_TYPES if type(other) is not type(holder[key])])
     text = json.dumps(value, separators=(",", ":")).encode()
-    return record._replace(body=text).line().rstrip() if record else ANVIL_SENTINEL + text
+    if record is None:
+        return ANVIL_SENTINEL + text
+    return b"".join(records.lines(*record._replace(body=text), prefix_of(line))).rstrip()
 
 
 def damage(lines, how, chance):
@@ -117,6 +123,53 @@ def check(clean, responses):
 @pytest.mark.parametrize("run", ["tp2", "sharded"])
 def test_a_damaged_trace_of_ours(run):
     check(list(trace_lines(GOLDEN / run / "worker.log")), [GOLDEN / run / "responses"])
+
+
+def check_with_the_servers_records(clean, responses):
+    """Without token ids, a request can also fall back to the workers' word. Its closes are then never contradicted."""
+    truth = {(entry["id"], entry["choice"]): entry for entry in judged(clean, responses)}
+    assert {entry["status"] for entry in truth.values()} == {"reconciled"}
+    outcomes = set()
+
+    @given(st.lists(st.sampled_from(HOWS), min_size=1, max_size=4), st.randoms(use_true_random=True))
+    @settings(max_examples=150)
+    def never_wrong(hows, chance):
+        lines = list(clean)
+        for how in hows:
+            damage(lines, how, chance)
+        for entry in judged(lines, responses):
+            true = truth[entry["id"], entry["choice"]]
+            verdicts, true_verdicts = ({c["index"]: c["verdict"] for c in each["closes"]} for each in (entry, true))
+            outcomes.add(entry["status"])
+            if entry["status"] == "reconciled":
+                assert (verdicts, entry["forced_indices"]) == (true_verdicts, true["forced_indices"])
+                assert entry["tokens"] == true["tokens"]
+                continue
+            assert (bool(entry["reasons"]), entry["forced_indices"]) == (True, None)
+            if entry["status"] == "unknown":
+                assert set(verdicts.values()) <= {"unknown"}
+            else:
+                assert {at: verdict for at, verdict in verdicts.items() if at < true["tokens"]}.items() <= (
+                    true_verdicts.items()
+                )
+
+    never_wrong()
+    assert outcomes >= {"reconciled", "unknown"}
+    return outcomes
+
+
+def without_token_ids(folder):
+    text = "\n".join(path.read_text() for path in sorted(folder.iterdir()))
+    return InMemory("responses", re.sub(r'token_ids":\[[0-9,]*\]', 'token_ids":null', text).encode())
+
+
+@pytest.mark.parametrize("run", ["served", "markers-only"])
+@pytest.mark.parametrize("saved", ["nothing", "plain responses", "token ids"])
+def test_a_damaged_trace_with_the_servers_records(run, saved):
+    folder = GOLDEN / run / "responses"
+    responses = {"nothing": None, "plain responses": without_token_ids(folder), "token ids": folder}[saved]
+    outcomes = check_with_the_servers_records((GOLDEN / run / "worker.log").read_bytes().splitlines(), responses)
+    assert ("not_reconciled" in outcomes) == (saved != "token ids")
 
 
 def test_the_damaged_gpu_evidence(evidence):

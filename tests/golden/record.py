@@ -4,18 +4,24 @@ A golden run is never recorded again or edited: it pins the format and the rules
 """
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
 
 from markertrace.analyzers.analysis import analyze
-from markertrace.analyzers.logs import trace_lines
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
 from tests.server.client import WITNESS, Client, ask_while_preempting, assert_vllm_agrees
 
-RULE_SETS = ("exact/1", "stop-aware/1")
-RUNS = {"tp2": ([], "steps"), "sharded": (["--enable-batch-sharded-sampling"], "default")}
+RULE_SETS = ("exact/1", "stop-aware/1", "stop-aware/2")
+#: The first two are from before the server wrote its own record.
+RUNS = {
+    "tp2": ([], {"MARKERTRACE_DETAIL": "steps"}),
+    "sharded": (["--enable-batch-sharded-sampling"], {}),
+    "served": ([], {}),
+    "markers-only": ([], {"MARKERTRACE_TOKENS": "markers"}),
+}
 REQUESTS = [
     {"budget": 26},
     {"budget": 40, "stop": ["C"]},
@@ -35,16 +41,17 @@ def outcomes(folder, rules):
 
 
 def record(name):
-    (flags, detail), folder = RUNS[name], Path(__file__).with_name(name)
+    (flags, settings), folder = RUNS[name], Path(__file__).with_name(name)
     (folder / "responses").mkdir(parents=True)
-    env = {"VLLM_SERVER_DEV_MODE": "1", "MARKERTRACE_DETAIL": detail}
+    env = {"VLLM_SERVER_DEV_MODE": "1", **settings}
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(Path(scratch, "tiny"))
         with CpuServer(model, Path(scratch, "log"), 2, 3, flags=[*WITNESS, *flags], env=env) as server:
             client = Client(server)
             replies = ask_while_preempting(client, [request | {"logprobs": True, "seed": 1} for request in REQUESTS])
             assert_vllm_agrees(client, replies)
-        (folder / "worker.log").write_bytes(b"".join(line + b"\n" for line in trace_lines(server.log)))
+        lines = re.findall(rb"MARKERTRACE(?:-API)?/1 .*\n", server.log.read_bytes())
+        (folder / "worker.log").write_bytes(b"".join(lines))
     for number, reply in enumerate(replies, start=1):
         (folder / "responses" / f"{number}.{'sse' if reply.request.get('stream') else 'json'}").write_text(reply.text)
     (folder / "verdicts.json").write_text(json.dumps({rules: outcomes(folder, rules) for rules in RULE_SETS}) + "\n")

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.golden.record import RULE_SETS, RUNS, outcomes
+from tests.golden.record import RUNS, outcomes
 
 
-@pytest.mark.parametrize("rules", RULE_SETS)
 @pytest.mark.parametrize("run", RUNS)
-def test_a_recorded_run_keeps_its_verdicts(run, rules):
+def test_a_recorded_run_keeps_its_verdicts(run):
     folder = Path(__file__).with_name(run)
-    assert outcomes(folder, rules) == json.loads((folder / "verdicts.json").read_text())[rules]
+    recorded = json.loads((folder / "verdicts.json").read_text())
+    assert {rules: outcomes(folder, rules) for rules in recorded} == recorded

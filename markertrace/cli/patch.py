@@ -18,7 +18,7 @@ from markertrace.runtime_patches.image.opening import open_image
 from markertrace.runtime_patches.image.registry import Registry
 from markertrace.runtime_patches.image.scan import find_vllm
 from markertrace.runtime_patches.patches import diffs, overlay, pinning, targets
-from markertrace.runtime_patches.patches.catalog import Patch, catalog, select
+from markertrace.runtime_patches.patches.catalog import Patch, catalog, earlier_versions, select
 from markertrace.runtime_patches.patches.check import BuildCheck, check
 from markertrace.runtime_patches.patches.compose import compose
 from markertrace.runtime_patches.patches.manifests import SourcePatch
@@ -97,7 +97,10 @@ def apply_command(
     if as_json:
         _print_json({"schema": "markertrace-apply/1", "patches": [dataclasses.asdict(each) for each in outcomes]})
     else:
-        print("\n".join(f"{outcome.name}: {outcome.status}" for outcome in outcomes))
+        for outcome in outcomes:
+            is_earlier = outcome.digest in [version.digest for version in earlier_versions(outcome.name)]
+            note = ", in an earlier version that does less; see docs/patches.md" if is_earlier else ""
+            print(f"{outcome.name}: {outcome.status}{note}")
 
 
 def pin_command(

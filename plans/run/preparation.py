@@ -17,6 +17,7 @@ from markertrace.plans.spec import lock
 from markertrace.plans.spec.plan import Plan, PlanFile
 from markertrace.plans.spec.site import Site
 from markertrace.runtime_patches.image.build_record import Attestation, read_build_receipt
+from markertrace.runtime_patches.patches.catalog import is_version_of
 
 
 def lock_for(file: PlanFile, path: Path | None) -> tuple[lock.Lock, str]:
@@ -70,5 +71,6 @@ def _require_attestation_fits(attestation: Attestation, path: Path, job: Job) ->
     if job.plan.candidate.digest not in (None, attestation.image.digest):
         raise Refused(f"{path} is for another image than the plan's, {attestation.image.digest}. Attest the plan's.")
     built = {patch.name: patch.digest for patch in attestation.patches}
-    if missing := [name for name, digest in job.lock.patches.items() if built.get(name) != digest]:
+    locked = job.lock.patches.items()
+    if missing := [name for name, digest in locked if not is_version_of(name, digest, built.get(name))]:
         raise Refused(f"The image of {path} was not built with the locked {', '.join(missing)}. Build it again.")

@@ -22,6 +22,7 @@ RUNNER = "vllm/v1/worker/gpu/model_runner.py"
 WORKER = "vllm/v1/worker/worker_base.py"
 TOP_P = "vllm/v1/sample/ops/topk_topp_triton.py"
 MODEL_CONFIG = "vllm/config/model.py"
+SAMPLING_PARAMS = "vllm/sampling_params.py"
 OUTPUT_PROCESSOR = "vllm/v1/engine/output_processor.py"
 ASYNC_ENGINE = "vllm/v1/engine/async_llm.py"
 OFFLINE_ENGINE = "vllm/v1/engine/llm_engine.py"
@@ -29,7 +30,7 @@ ASYNC_OUTPUT = "vllm/v1/worker/gpu/async_utils.py"
 SCHEDULER = "vllm/v1/core/sched/scheduler.py"
 OUTPUTS = "vllm/outputs.py"
 
-WATCHED_FILES: tuple[str, ...] = (BUDGET, SAMPLER, RUNNER, WORKER, TOP_P, MODEL_CONFIG)
+WATCHED_FILES: tuple[str, ...] = (BUDGET, SAMPLER, RUNNER, WORKER, TOP_P, MODEL_CONFIG, SAMPLING_PARAMS)
 
 
 @dataclass(frozen=True)

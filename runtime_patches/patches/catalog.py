@@ -14,6 +14,8 @@ from markertrace.text import shorten
 Patch = SourcePatch | Payload
 
 FIXES = ("split-top-p", "eos-override")
+#: The manifests of fixes as an earlier markertrace shipped them, newest first. Ledgers and receipts name their digests.
+_EARLIER_MANIFESTS = {"eos-override": ("eos-override.1.json",)}
 
 
 def catalog() -> dict[str, Patch]:
@@ -26,6 +28,16 @@ def fixes() -> tuple[SourcePatch, ...]:
     return tuple(manifests.load(Path(__file__).with_name(f"{name}.json")) for name in FIXES)
 
 
+def earlier_versions(name: str) -> tuple[SourcePatch, ...]:
+    """Each does a part of what today's fix of this name does, and touches fewer files."""
+    return tuple(manifests.load(Path(__file__).with_name(file)) for file in _EARLIER_MANIFESTS.get(name, ()))
+
+
+def is_version_of(name: str, wanted_digest: str, found_digest: str | None) -> bool:
+    """Whether a patch that was found is the one wanted, or a version of it that was once shipped."""
+    return found_digest in (wanted_digest, *(earlier.digest for earlier in earlier_versions(name)))
+
+
 def select(names: Iterable[str]) -> tuple[Patch, ...]:
     """Shipped names and paths of manifests, put in order: by `order`, then by name."""
     shipped = catalog()
@@ -33,7 +45,7 @@ def select(names: Iterable[str]) -> tuple[Patch, ...]:
     for name in names:
         patch = shipped.get(name) or _load_own(name, shipped)
         namesake = chosen.get(patch.name) or shipped.get(patch.name)
-        if namesake and namesake.digest != patch.digest:
+        if namesake and not is_version_of(patch.name, namesake.digest, patch.digest):
             raise MarkertraceError(
                 f"{name} has the name of another patch, {patch.name}. Pin it again with another --name."
             )

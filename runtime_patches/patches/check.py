@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from markertrace.errors import Refused
 from markertrace.runtime_patches.builds.comparison import Difference, compare
 from markertrace.runtime_patches.patches import identify
-from markertrace.runtime_patches.patches.catalog import fixes
+from markertrace.runtime_patches.patches.catalog import earlier_versions, fixes
 from markertrace.runtime_patches.patches.compose import fitting_pin
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 from markertrace.runtime_patches.patches.targets import Target
@@ -45,7 +45,8 @@ def check(target: Target) -> BuildCheck:
 
 
 def _state_of(fix: SourcePatch, target: Target, build: identify.IdentifiedBuild | None) -> str:
-    pin = fitting_pin(fix, target.read)
+    pins = (fitting_pin(version, target.read) for version in (fix, *earlier_versions(fix.name)))
+    pin = next(filter(None, pins), None)
     if build and fix.name in build.patches:
         return "applied"
     if pin is None:

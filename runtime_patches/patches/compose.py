@@ -13,7 +13,7 @@ from markertrace.runtime_patches.builds.files import Reader, hash_of, sha256
 from markertrace.runtime_patches.builds.ledger import AppliedPatch, Change, Ledger
 from markertrace.runtime_patches.builds.releases import WATCHED_FILES
 from markertrace.runtime_patches.patches import identify
-from markertrace.runtime_patches.patches.catalog import Patch
+from markertrace.runtime_patches.patches.catalog import Patch, earlier_versions
 from markertrace.runtime_patches.patches.manifests import Pin, SourcePatch
 from markertrace.runtime_patches.patches.payload import DIST_INFO, INSTALLER, Payload
 
@@ -45,7 +45,8 @@ def compose(read: Reader, patches: Sequence[Patch], *, base: str | None = None, 
     notes.verify(ledger, read)
     result = Composition(read)
     newly_applied = []
-    for patch in patches:
+    for wanted in patches:
+        patch = _version_to_use(wanted, patches, ledger, result.read)
         status: PatchStatus
         if _is_recorded(patch, ledger):
             status = "already applied"
@@ -76,6 +77,27 @@ def acceptance(read: Reader) -> bytes | None:
 def fitting_pin(patch: SourcePatch, read: Reader) -> Pin | None:
     found = {path: hash_of(read, path) for path in patch.paths}
     return next((pin for pin in patch.pins if not _misfits(pin, found)), None)
+
+
+def _version_to_use(wanted: Patch, patches: Sequence[Patch], ledger: Ledger, read: Reader) -> Patch:
+    """Today's version of a fix, unless an earlier one is applied already, or is the only one that can be."""
+    if not isinstance(wanted, SourcePatch) or not (earlier := earlier_versions(wanted.name)):
+        return wanted
+    recorded = {entry.digest for entry in ledger.patches}
+    others = [patch for patch in patches if isinstance(patch, SourcePatch) and patch is not wanted]
+    versions = (wanted, *earlier)
+    usable = [version for version in versions if version.digest in recorded] or [
+        version for version in versions if fitting_pin(version, read) and not _is_in_the_way(version, others, read)
+    ]
+    return usable[0] if usable else wanted
+
+
+def _is_in_the_way(patch: SourcePatch, others: Sequence[SourcePatch], read: Reader) -> bool:
+    """Whether another patch is pinned to one of this one's files as that file is now."""
+    needed_as_they_are = {
+        (path, change.before) for other in others for pin in other.pins for path, change in pin.files.items()
+    }
+    return any((path, hash_of(read, path)) in needed_as_they_are for path in patch.paths)
 
 
 def _is_recorded(patch: Patch, ledger: Ledger) -> bool:

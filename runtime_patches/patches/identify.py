@@ -10,7 +10,7 @@ from markertrace.runtime_patches.builds.comparison import Comparison, compare
 from markertrace.runtime_patches.builds.files import Reader, folder_reader, hash_of
 from markertrace.runtime_patches.builds.ledger import Ledger, read_accepted, read_ledger, verify
 from markertrace.runtime_patches.builds.releases import SUPPORTED, WATCHED_FILES
-from markertrace.runtime_patches.patches.catalog import fixes
+from markertrace.runtime_patches.patches.catalog import earlier_versions, fixes
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 
 
@@ -56,7 +56,11 @@ def identify_files(read: Reader) -> IdentifiedBuild:
 
 
 def is_in_effect(fix: SourcePatch, read: Reader, ledger: Ledger) -> bool:
-    """Whether the files are what `fix` makes of them, and no recorded patch accounts for that."""
+    """Whether the files are what a version of `fix` makes of them, and no recorded patch accounts for that."""
+    return any(_made_the_files(version, read, ledger) for version in (fix, *earlier_versions(fix.name)))
+
+
+def _made_the_files(fix: SourcePatch, read: Reader, ledger: Ledger) -> bool:
     found = {path: hash_of(read, path) for path in fix.paths if path not in ledger.expected()}
     patched = [{path: change.after for path, change in pin.files.items()} for pin in fix.pins if pin.needed]
     return found in patched

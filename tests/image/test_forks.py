@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, TOP_P
+from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SAMPLING_PARAMS, TOP_P
 from markertrace.runtime_patches.patches.identify import identify
 from scripts.wheels import unpacked
 from tests.image.rig import ALL, SITE, digest
@@ -46,7 +46,7 @@ def test_the_receipt_gives_each_changed_file_before_and_after(rig, small_built):
             "before": digest((unpacked("0.32.0") / name).read_bytes()).removeprefix("sha256:"),
             "after": platform["files"][f"{SITE}/{name}"],
         }
-        for name in (MODEL_CONFIG, TOP_P)
+        for name in (MODEL_CONFIG, SAMPLING_PARAMS, TOP_P)
     }
 
 

@@ -13,11 +13,11 @@ import pytest
 
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
-from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SUPPORTED, TOP_P
+from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SAMPLING_PARAMS, SUPPORTED, TOP_P
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import select
 from scripts.wheels import unpacked
-from tests.patches.trees import markertrace, small_copy, whole_copy
+from tests.patches.trees import diff_of, edit, markertrace, small_copy, whole_copy
 from tests.releases.environments import site_packages
 
 
@@ -65,6 +65,27 @@ def test_eos_override_replaces_the_model_s_ids_and_adds_stop_ids(version, tmp_pa
     for mistake in ("35", [35, None], True, -1):
         with pytest.raises(ValueError, match="stop_token_ids must be a token id"):
             generation_config(tmp_path, model, {"stop_token_ids": mistake})
+
+
+def test_eos_override_goes_on_in_its_earlier_version_where_a_fork_changed_the_other_file(tmp_path):
+    site = small_copy("0.35.0", tmp_path)
+    edit(site / SAMPLING_PARAMS, "# SPDX", "# A fork.\n# SPDX")
+    assert "eos-override: fits" in markertrace("patch", "check", site)
+    for status in ("applied", "already applied"):
+        said = markertrace("patch", "apply", "eos-override", "--site-packages", site)
+        assert f"eos-override: {status}, in an earlier version" in said
+    assert generation_config(site, None, {"eos_token_id": 0}) == {"eos_token_id": [0]}
+
+
+@pytest.mark.parametrize("after", [(), ("--after", "eos-override")])
+def test_a_users_patch_of_the_other_file_still_applies_with_eos_override(tmp_path, after):
+    site, diff, mine = small_copy("0.35.0", tmp_path / "site"), tmp_path / "mine.diff", tmp_path / "mine.json"
+    diff.write_text(diff_of(site, SAMPLING_PARAMS, "# SPDX", "# Mine.\n# SPDX"))
+    markertrace("patch", "pin", diff, "--against", site, "--output", mine, *after)
+    said = markertrace("patch", "apply", "eos-override", mine, "--site-packages", site)
+    patched = (site / SAMPLING_PARAMS).read_text()
+    assert patched.startswith("# Mine.")
+    assert ("markertrace:" in patched, "earlier version" in said) == (bool(after), not after)
 
 
 @pytest.mark.server

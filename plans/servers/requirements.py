@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from markertrace.analyzers.logs import ServerStart
-from markertrace.format.header import ROCM
+from markertrace.format.header import MARKERS_ONLY, ROCM
 from markertrace.plans.recording.events import CandidateFacts, Check, CheckStatus
 from markertrace.plans.spec.plan import Plan
 from markertrace.runtime_patches.image.build_record import Attestation
@@ -14,6 +14,10 @@ from markertrace.runtime_patches.patches.catalog import Patch
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 
 _NOT_IN_LOG = "the log does not state it"
+_MARKERS_ONLY = (
+    "The server has MARKERTRACE_TOKENS=markers, so its log lacks the token ids that a plan compares with each "
+    "response. Run the plan on a server that was started without that setting."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Requirements:
         fixed = self.plan.candidate
         if start or self.plan.gates.selftest != "none":
             yield self._check_selftest(start)
+        if start and start.header and start.header.tokens == MARKERS_ONLY:
+            yield Check("token ids", "failed", _MARKERS_ONLY)
         # An image command may print several digests of one image.
         image = fixed.digest if fixed.digest in facts.images else ", ".join(facts.images)
         yield self._compare("image", fixed.digest, image or None, "give --image-command")

@@ -29,6 +29,14 @@ def test_the_second_case_follows_a_sampled_right_answer(rig):
     assert list(run_readme_commands(rig.out)) == [(0, 0)]
 
 
+def test_the_servers_own_records_are_neither_kept_nor_counted_as_damage(rig):
+    line = records.lines("0123abcd.0.aaaaaa", 0, "output", "someone-else", 1, 0, b"{}", records.SERVER_PREFIX)[0]
+    rig.candidate.append(line)
+    assert rig.attach()[0] == 0
+    kept = everything_in(rig.out)
+    assert b"someone-else" not in kept and b"damaged lines" not in kept
+
+
 @pytest.mark.parametrize(
     ("old", "new", "why"),
     [("budget = 40", "budget = 26", "closed by the budget"), ('"ABCDEFGH"', '"ABC"', "wrong answer")],

@@ -1,11 +1,12 @@
 """Each output's end is told once, however vLLM or its caller ends it."""
 
+import pickle
 import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.tokenizers import get_tokenizer
 from vllm.v1.engine import FinishReason
 
@@ -16,6 +17,7 @@ from markertrace.runtime_patches.builds.files import folder_reader
 from markertrace.runtime_patches.builds.releases import FRONT_END, OUTPUT_PROCESSOR
 from markertrace.runtime_patches.frontend import hooks
 from markertrace.runtime_patches.frontend.outputs import Listener
+from markertrace.runtime_patches.tracer.stop_ids import note_stale_stop_ids, stop_ids_of
 from tests.frontend.rig import SUFFIX, FrontEnd
 from tests.patches.trees import edit, small_copy
 
@@ -149,3 +151,11 @@ def test_an_unrecognised_front_end_is_left_alone_with_one_warning(heard, monkeyp
     assert heard.admissions == 0
     assert "without one and another" in warning
     assert "RequestState._new_completion_output" in warning
+
+
+def test_a_worker_in_another_process_learns_the_stop_ids_that_an_in_process_scheduler_has():
+    params = SamplingParams(stop_token_ids=[7], extra_args={"markertrace_stop_ids": [1]})
+    params.update_from_generation_config({"eos_token_id": [8, 9]}, eos_token_id=9)
+    assert stop_ids_of(params) == [7, 8, 9]  # and a client's own note counts for nothing
+    note_stale_stop_ids(params)
+    assert stop_ids_of(pickle.loads(pickle.dumps(params))) == sorted({9, *params.stop_token_ids_set}) == [7, 9]

@@ -69,6 +69,8 @@ def reconcile(python, site, **options):
     receipt = analyze("server.log", exit=0)
     closes = [[(close["index"], close["verdict"]) for close in entry["closes"]] for entry in receipt["requests"]]
     assert closes == [[close] for _, close in REQUESTS]
+    alone = json.loads(markertrace("analyze", "--logs", "server.log", "--json"))
+    assert (alone["status"], alone["summary"]["closes"]) == ("reconciled", receipt["summary"]["closes"])
     return receipt
 
 

@@ -43,9 +43,9 @@ class Reply:
 
     def witnessed(self, number=0):
         """The indices at which vLLM itself reports a huge logit."""
-        logits = [
-            entry["logprob"] for p in self._pieces(number) for entry in (p.get("logprobs") or {}).get("content", ())
-        ]
+        logits = []
+        for logprobs in filter(None, (piece.get("logprobs") for piece in self._pieces(number))):
+            logits += logprobs.get("token_logprobs") or [entry["logprob"] for entry in logprobs.get("content", ())]
         assert len(logits) == len(self.tokens(number))
         return [index for index, logit in enumerate(logits) if logit > 1e8]
 

@@ -2,15 +2,20 @@
 
 import dataclasses
 import json
+import sys
 
 import pytest
 
+from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.logs import server_starts
 from markertrace.format import records
 from markertrace.rehearsal.model import alphabet, path, write_model
 from markertrace.rehearsal.server import CpuServer
+from markertrace.runtime_patches.builds.releases import OUTPUT_PROCESSOR
 from tests.conftest import ROOT
+from tests.patches.trees import edit, whole_copy
 from tests.ray_cluster import run_with_ray
+from tests.releases.environments import site_packages
 from tests.server.client import CLOSE, WITNESS, Client, ask_while_preempting, assert_vllm_agrees, seeded_requests
 from tests.server.seeded_findings import assert_findings_need_no_log
 
@@ -98,6 +103,47 @@ def test_with_data_parallelism_each_request_belongs_to_its_engine(tiny, tmp_path
         pinned = [request | {"headers": {"X-data-parallel-rank": str(n % 2)}} for n, request in enumerate(SHORT)]
         receipt = assert_vllm_agrees(client, client.ask_all(pinned))
     assert len({entry["engine"] for entry in receipt["requests"]}) == 2
+
+
+@pytest.mark.slow
+def test_each_of_two_api_servers_records_its_own_outputs(tiny, tmp_path):
+    env = {"MARKERTRACE_DIR": str(tmp_path / "trace"), "MARKERTRACE_MAX_AGE": "1d", "PYTHONPATH": str(ROOT)}
+    with CpuServer(tiny, tmp_path / "log", flags=["--api-server-count", "2"], env=env) as server:
+        asked = 0
+        while len([file for file in (tmp_path / "trace").glob("markertrace-api-*") if file.stat().st_size]) < 2:
+            client = Client(server, tmp_path / "trace")  # a new connection, which either server may take
+            client.ask(0, max_tokens=2)
+            asked += 1
+            assert asked < 100
+        client.settle()
+    entries = analyze(logs=[tmp_path / "trace"]).entries()
+    assert [(entry["status"], entry["forced_indices"]) for entry in entries] == [("reconciled", [1])] * asked
+
+
+@pytest.mark.slow
+def test_behind_the_rust_front_end_there_is_no_servers_record_and_saved_responses_reconcile(tiny, tmp_path):
+    with CpuServer(tiny, tmp_path / "log", env={"VLLM_USE_RUST_FRONTEND": "1"}) as server:
+        client = Client(server)
+        replies = [client.ask(2, max_tokens=5), client.ask(1, path="/v1/completions", prompt="<think>", max_tokens=3)]
+        saved = client.receipt(*replies)["requests"]
+    assert [(entry["status"], entry["forced_indices"]) for entry in saved] == [("reconciled", [3]), ("reconciled", [1])]
+    assert records.SERVER_SENTINEL not in server.log.read_bytes()
+    alone = [
+        (entry["status"], [reason["code"] for reason in entry["reasons"]], entry["closes"][0]["verdict"])
+        for entry in analyze(logs=[server.log]).entries()
+    ]
+    assert alone == [("not_reconciled", ["no_server_record"], "forced")] * 2
+
+
+@pytest.mark.slow
+def test_a_server_whose_front_end_is_not_recognised_traces_without_its_record(tiny, tmp_path):
+    site = whole_copy(site_packages(sys.executable), tmp_path / "site")
+    edit(site / OUTPUT_PROCESSOR, "        internal_req_ids = []\n", "        internal_req_ids = list()\n")
+    with CpuServer(tiny, tmp_path / "log", env={"PYTHONPATH": f"{site}:{ROOT}"}) as server:
+        client = Client(server)
+        assert client.entry(client.ask(2, max_tokens=5))["forced_indices"] == [3]
+    assert server.log.read_text().count("Going on without the server's record") == 1
+    assert records.SERVER_SENTINEL not in server.log.read_bytes()
 
 
 def serve_on_ray(model, log):

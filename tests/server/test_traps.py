@@ -18,6 +18,7 @@ from tests.server.client import (
     assert_vllm_agrees,
     seeded_requests,
 )
+from tests.server.sdks import assert_the_log_alone_answers
 
 pytestmark = pytest.mark.server
 FLAGS = [*WITNESS, "--enable-trace-replay", "--max-num-batched-tokens", "96", "--block-size", "32"]
@@ -59,6 +60,10 @@ def test_a_seeded_set_agrees_with_vllms_own_logits(client):
     )
 
 
+def test_plain_sdk_requests_on_every_route_reconcile_from_the_log_alone(client):
+    assert_the_log_alone_answers(client)
+
+
 def test_most_stores_are_thrown_away(client):
     entry = client.entry(client.ask(5))
     assert [(store["row"], store["kept"]) for store in stores(entry)] == [(1, True), (2, False), (3, False)]
@@ -91,9 +96,11 @@ def test_choices_prompts_and_client_ids_all_find_their_trace(client):
     assert [entry["forced_indices"] for entry in entries] == [[2], [2], [2], [2], [0], [0], [2], [2]]
 
 
-def test_hidden_reasoning_removes_the_token_ids(client):
-    (reason,) = client.entry(client.ask(1, max_tokens=4, include_reasoning=False))["reasons"]
+def test_hidden_reasoning_removes_the_token_ids_so_only_the_servers_record_can_reconcile_it(client):
+    reply = client.ask(1, max_tokens=4, include_reasoning=False)
+    (reason,) = client.entry(reply, rules="stop-aware/1")["reasons"]
     assert "include_reasoning" in reason["message"]
+    assert client.entry(reply)["forced_indices"] == [2]
 
 
 def test_two_requests_with_one_id_are_ambiguous(client):
@@ -206,4 +213,4 @@ def test_tracing_changes_no_token_and_when_off_leaves_no_line(client, tiny, tmp_
     assert [(reply.tokens(), reply.tokens(1)) for reply in traced] == [
         (reply.tokens(), reply.tokens(1)) for reply in plain
     ]
-    assert records.SENTINEL not in server.log.read_bytes()
+    assert not any(sentinel in server.log.read_bytes() for sentinel in records.SENTINELS)

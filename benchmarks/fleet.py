@@ -7,11 +7,13 @@ import torch
 
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.tracer import layout
+from markertrace.runtime_patches.tracer.disclosure import Disclosure
 from markertrace.runtime_patches.tracer.layout import Shape
 
 VOCABULARY, ROWS = 154856, 4
 OPEN, CLOSE, STOP = 154841, 154842, 154827
 MARKERS = Markers((OPEN,), (CLOSE,), (CLOSE,))
+ROLES = {"turn_start": [154826, 154828, 154829], "turn_end": [STOP]}
 PROMPT, OUTPUT, BUDGET = 200, 1000, 600
 
 
@@ -71,14 +73,13 @@ class Traffic:
         return torch.from_numpy(slabs)
 
 
-def modelless_tracer(folder, slots, max_bytes=None):
+def modelless_tracer(folder, slots, max_bytes=None, markers_only=False):
     from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
     from markertrace.selftests.round_trip import rig_log
 
     lengths = SimpleNamespace(np=np.full(slots, PROMPT))
     states = SimpleNamespace(device=torch.device("cpu"), req_id_to_index={}, prompt_len=lengths, max_model_len=1 << 17)
     sampler = SimpleNamespace(req_states=states, thinking_budget_state=None, apply_sampling_params=None)
-    tracer = V2Tracer(
-        sampler, MARKERS, Shape(slots, ROWS, VOCABULARY, 1 << 17), rig_log(folder, MARKERS, "cpu", max_bytes)
-    )
+    shape, log = Shape(slots, ROWS, VOCABULARY, 1 << 17), rig_log(folder, MARKERS, "cpu", max_bytes)
+    tracer = V2Tracer(sampler, MARKERS, shape, log, disclosure=Disclosure(markers_only, ROLES))
     return tracer, states

@@ -13,21 +13,28 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from benchmarks import absent_gpu
 from benchmarks.figures import machine, show
-from benchmarks.fleet import OUTPUT, PROMPT, Traffic, modelless_tracer
+from benchmarks.fleet import BUDGET, CLOSE, MARKERS, OPEN, OUTPUT, PROMPT, ROLES, STOP, Traffic, modelless_tracer
 from benchmarks.steps import WAYS, logits_for, prepared
+from markertrace.runtime_patches.frontend.outputs import FinishedOutput
+from markertrace.runtime_patches.frontend.recorder import Recorder
+from markertrace.runtime_patches.tracer.disclosure import Disclosure
+from markertrace.runtime_patches.tracer.log import process_identity
+from markertrace.runtime_patches.tracer.sinks import Folder
 
 #: Requests -> the decode step that the tracer's time is set against, in seconds.
 STEP_S = {1: 0.010, 64: 0.015, 256: 0.030}
+REQUESTS_FOR_BYTES = 2048
 
 
-def writer_seconds(folder, requests, steps, prompt=PROMPT):
+def writer_seconds(folder, requests, steps, prompt=PROMPT, markers_only=False):
     """For each step: the worker's admissions, ends and copy, and the writer's thread at its own pace."""
-    tracer, states = modelless_tracer(folder / f"writer-{requests}", requests)
+    tracer, states = modelless_tracer(folder / f"writer-{requests}", requests, markers_only=markers_only)
     traffic, spent, waited = Traffic(tracer, states, requests, prompt), 0.0, 0.0
     for _ in range(steps):
         before = time.thread_time()
@@ -80,6 +87,8 @@ def host(folder):
         )
         long = added["traced"] + min(writer_seconds(folder, requests, 3000, prompt=8192) for _ in range(3))
         show(f"  host time with prompts of 8,192 tokens, not {PROMPT}", 100 * long / step_s, 1, "%")
+        masked = min(writer_seconds(folder, requests, 3000, markers_only=True) for _ in range(3))
+        show("  copying and writing with markers only, over that with every token", masked / writer)
         for way in WAYS[2:]:  # lower bounds: their real cost is waiting for a device, and work on it
             show(f"  {way}, host code alone, over vLLM's own", (own + added[way]) / own)
 
@@ -125,9 +134,34 @@ def run_requests(tracer, states, count, at_each=lambda finished: None):
             at_each(traffic.finished)
 
 
+def server_record_bytes(folder, markers_only):
+    """For one output, as Traffic makes them."""
+    from vllm.sampling_params import SamplingParams
+
+    process = process_identity("00000000", 0)
+    recorder = Recorder(process, Folder(folder, process, None), MARKERS, Disclosure(markers_only, ROLES))
+    tokens = [*range(BUDGET), CLOSE, *range(OUTPUT - BUDGET - 2), STOP]
+    params, state = SamplingParams(stop_token_ids=[STOP]), SimpleNamespace(prompt_token_ids=[OPEN])
+    for number in range(REQUESTS_FOR_BYTES):
+        output = FinishedOutput(f"chatcmpl-{number:016x}-0123abcd", params, tokens, "stop", STOP, prompt_grew=False)
+        recorder.finished(state, output)
+        recorder.drain()
+    return bytes_in(folder) / REQUESTS_FOR_BYTES
+
+
+def bytes_in(folder):
+    text = b"".join(file.read_bytes() for file in folder.iterdir())
+    assert b" lost " not in text and b" dropped " not in text, "Records are missing, so the size would mislead."
+    return len(text)
+
+
 def trace_bytes(folder):
-    tokens = run_requests(*modelless_tracer(folder / "bytes", 256), 2048)
-    show("bytes a token on each rank", sum(f.stat().st_size for f in (folder / "bytes").iterdir()) / tokens, 12, " B")
+    for markers_only, target, note in ((False, 12, ""), (True, 3, ", with markers only")):
+        rank = folder / f"bytes-{target}"
+        tokens = run_requests(*modelless_tracer(rank, 256, markers_only=markers_only), REQUESTS_FOR_BYTES)
+        show(f"bytes a token on each rank{note}", bytes_in(rank) / tokens, target, " B")
+        record_bytes = server_record_bytes(folder / f"served-{target}", markers_only)
+        show("  bytes of the server's record, for each output", record_bytes, unit=" B")
 
 
 def memory(folder):

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from markertrace.analyzers.verdicts.live import no_live_verdict
+from markertrace.format.bodies import Settings
 from markertrace.runtime_patches.frontend.outputs import FinishedOutput, Listener
 from markertrace.runtime_patches.live.judging import LiveJudge
 from markertrace.runtime_patches.live.ledger import Ledger
 from markertrace.runtime_patches.live.listener import LiveListener, LiveOutput
 from markertrace.runtime_patches.live.notes import DROPPED_KEY, NO_STORE_HEADERS, NOTE_KEY
 from markertrace.runtime_patches.live.offline import MASK_ATTRIBUTE, VERDICT_ATTRIBUTE
-from markertrace.runtime_patches.live.prompts import PackedPrompt
+from markertrace.runtime_patches.live.prompts import PromptReader
 from markertrace.runtime_patches.live.verdict import LiveVerdict
 from markertrace.runtime_patches.runners.faults import report_fault
 from markertrace.runtime_patches.tracer.describe import settings_of
 
 
-@dataclass(slots=True)
-class _Account:
-    """All that is kept of one output. It lies on vLLM's RequestState, and so lasts as long."""
+class _Account(Ledger):
+    """An output's ledger, with all else that is kept of it. It lies on vLLM's RequestState, and so lasts as long."""
 
-    output: LiveOutput
-    ledger: Ledger
-    prompt: PackedPrompt | None = None
+    __slots__ = ("output", "prompt")
+
+    def __init__(self, state: Any, params: Any) -> None:
+        super().__init__()
+        self.output = LiveOutput(state.external_req_id, state.request_index, params)
+        self.prompt: PromptReader | None = None  # None if its admission failed
 
 
 class Follower(Listener):
@@ -38,20 +41,22 @@ class Follower(Listener):
         self._listeners, self._shows_verdicts = listeners, shows_verdicts
 
     def admitted(self, state: Any, params: Any) -> None:
-        output = LiveOutput(state.external_req_id, state.request_index, params)
-        account = state.markertrace_account = _Account(output, Ledger())
+        account = state.markertrace_account = _Account(state, params)
         for listener in self._listeners:
-            _tell(listener.output_began, output)
-        # With prompt embeddings there are no ids, and the workers have zeros.
-        account.prompt = PackedPrompt(state.prompt_token_ids or [0] * state.prompt_len)
-        account.prompt.pack_in_turns()
+            _tell(listener.output_began, account.output)
+        tokens = state.prompt_token_ids or [0] * state.prompt_len  # for embeddings, the workers have zeros too
+        account.prompt = PromptReader(tokens, functools.partial(self._describe, params))
+        account.prompt.read_in_turns()
+
+    def _describe(self, params: Any, prompt: Any) -> Settings:
+        return settings_of(prompt, params, self._model_config.max_model_len, self._judge.markers, self._judge.roles)
 
     def take_notes(self, states: Mapping[str, Any], outputs: Iterable[Any]) -> None:
         """Call with each step's EngineCoreOutputs, before vLLM processes them."""
         for output in outputs:
             try:
                 if output.trace_headers == NO_STORE_HEADERS:  # the one path that every token takes, so it is bare
-                    states[output.request_id].markertrace_account.ledger.count += len(output.new_token_ids)
+                    states[output.request_id].markertrace_account.count += len(output.new_token_ids)
                 else:
                     self._take_note(states, output)
             except Exception as error:
@@ -62,13 +67,10 @@ class Follower(Listener):
         if DROPPED_KEY in headers:
             for listener in self._listeners:
                 _tell(listener.records_dropped, int(headers[DROPPED_KEY]))
-        ledger = states[output.request_id].markertrace_account.ledger
-        ledger.take(len(output.new_token_ids), headers.get(NOTE_KEY))
+        states[output.request_id].markertrace_account.take(len(output.new_token_ids), headers.get(NOTE_KEY))
 
     def finished(self, state: Any, output: FinishedOutput) -> None:
-        account = _account_of(state)
-        if account is None:  # its admission failed
-            account = _Account(LiveOutput(state.external_req_id, state.request_index, output.params), Ledger())
+        account = _account_of(state) or _Account(state, output.params)
         try:
             verdict = self._verdict(account, output)
         except Exception as error:
@@ -79,15 +81,12 @@ class Follower(Listener):
             _tell(listener.output_judged, account.output, verdict)
 
     def _verdict(self, account: _Account, output: FinishedOutput) -> LiveVerdict:
-        judge, ledger = self._judge, account.ledger
         if account.prompt is None:
             return LiveVerdict(length=len(output.tokens), reasons=[no_live_verdict()])
         if output.prompt_grew:
-            ledger.fault = "its prompt grew after it had started, as with streaming input"
-        max_length = self._model_config.max_model_len
-        settings = settings_of(account.prompt.as_array(), output.params, max_length, judge.markers, judge.roles)
-        records = ledger.records(settings, output.tokens)
-        return judge.judge(records, output.tokens, output.finish_reason, output.stop_reason)
+            account.fault = "its prompt grew after it had started, as with streaming input"
+        records = account.records(account.prompt.settings(), output.tokens)
+        return self._judge.judge(records, output.tokens, output.finish_reason, output.stop_reason)
 
     def returned(self, state: Any, completion: Any) -> None:
         account = _account_of(state)
@@ -102,7 +101,7 @@ def _account_of(state: Any) -> _Account | None:
 def give_up(state: Any, error: Exception) -> None:
     """Make an output unknown. A request with no account was aborted or is for pooling, so nothing is wrong."""
     if account := _account_of(state):
-        account.ledger.fault = f"fault while reading a note: {type(error).__name__}"
+        account.fault = f"fault while reading a note: {type(error).__name__}"
         report_fault("The front end, while reading a live note,", error)
 
 

@@ -73,7 +73,7 @@ FAULTS = {
     "live.worker.StepNotes.attach": "unobserved_row",
     "live.engine.stamp": "unobserved_row",
     "frontend.outputs.Outputs.admit": "tracer_gave_up",
-    "live.follower.PackedPrompt": "tracer_gave_up",
+    "live.follower.PromptReader": "tracer_gave_up",
     "live.follower.Follower.take_notes": "tracer_gave_up",
     "live.ledger.Ledger.take": "tracer_gave_up",
     "frontend.outputs.Outputs.complete": "tracer_gave_up",

@@ -225,11 +225,11 @@ def test_a_requests_own_trace_headers_go_on_and_are_not_changed():
 def test_a_long_prompt_is_read_in_turns_of_the_event_loop_and_whole_by_the_verdict(turns):
     async def serve():
         live = Live(prompt=[R, OPEN, TURN] + [R] * 100_000, max_tokens=1)
-        packed = live.state.markertrace_account.prompt._packed
-        assert len(packed) == prompts.TOKENS_IN_A_TURN
+        reader = live.state.markertrace_account.prompt
+        assert len(reader._packed) == prompts.TOKENS_IN_A_TURN
         for _ in range(turns):
             await asyncio.sleep(0)
-        assert (len(packed) == 100_003) == bool(turns)
+        assert (reader._settings is not None) == bool(turns)
         return live.commit([CLOSE], Note("F", [store(100_003, 0)]), LENGTH).markertrace
 
     verdict = asyncio.run(serve())

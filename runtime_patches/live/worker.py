@@ -19,19 +19,19 @@ from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer import layout
 from markertrace.runtime_patches.tracer.collate import Words, letters_of, store_row
 
-#: Takes this rank's tensor, and returns every rank's, one after another. Each rank must call it at each step.
+#: Takes this rank's tensor, and returns every rank's, joined along the first axis. Each rank must call it at each step.
 Gather = Callable[[Any], Any]
 
 
 class StepNotes(NamedTuple):
     """One step's notes, on their way to the host."""
 
-    copy: Any  # int32[ranks * requests, FIELDS, rows]
+    copy: Any  # int32[ranks, requests, FIELDS, rows]
     step: int
 
     def attach(self, worker_ids: Sequence[str], tokens: list[list[int]]) -> NotedTokens:
         """Call only once the step's tokens are on the host."""
-        notes = self._of_the_sampling_rank(len(tokens))
+        notes = self._of_the_sampling_rank()
         is_fresh = notes[:, layout.NOTED_STEP] == self.step
         marks = np.where(is_fresh, notes[:, layout.MARK], layout.UNSEEN)
         counts = np.fromiter(map(len, tokens), np.int32, len(tokens))
@@ -44,15 +44,13 @@ class StepNotes(NamedTuple):
             noted.notes[worker_ids[request]] = _note(notes[request], marks[request, : counts[request]]).encode()
         return noted
 
-    def _of_the_sampling_rank(self, requests: int) -> Words:
+    def _of_the_sampling_rank(self) -> Words:
         """Under sharded sampling, that is whichever rank noted the request in this step."""
-        notes: Words = self.copy.numpy()
-        if len(notes) == requests:
-            return notes
-        by_rank = notes.reshape(-1, requests, *notes.shape[1:])
+        by_rank = self.copy.numpy()
+        if len(by_rank) == 1:
+            return np.asarray(by_rank[0])
         owners = (by_rank[:, :, layout.NOTED_STEP, 0] == self.step).argmax(axis=0)
-        owned: Words = by_rank[owners, np.arange(requests)]
-        return owned
+        return np.asarray(by_rank[owners, np.arange(len(owners))])
 
 
 def _note(slab: Words, committed_marks: Words) -> Note:
@@ -74,7 +72,7 @@ class NoteSender:
         if not (self._keeps or self._gather):
             return None
         try:
-            notes = self._select_or_blank(slots)
+            notes = self._select_or_blank(slots).unsqueeze(0)
             if self._gather:
                 notes = self._gather(notes)
             return StepNotes(self._copy(notes), self._observer.step) if self._keeps else None

@@ -46,7 +46,7 @@ def strip(request: Entry, output: Output, token_text: TokenText) -> list[StripPi
 
 
 def _kinds(request: Entry, output: Output, tokens: list[int]) -> list[str]:
-    """How each token is drawn. Spans are painted first, then stores over them, then closes."""
+    """How each token is drawn. Spans and the stop token are painted first, then stores over them, then closes."""
     received = request.tokens
     kinds = ["answer"] * received + ["tail"] * (len(tokens) - received)
     painted = 0
@@ -56,6 +56,8 @@ def _kinds(request: Entry, output: Output, tokens: list[int]) -> list[str]:
         if first < until:
             kinds[first:until] = ["reasoning"] * (until - first)
             painted = until
+    if received and request.ended and request.ended.by == "stop_token":
+        kinds[received - 1] = "ending"
     for at, kind in _store_kinds(request, output, tokens):
         kinds[at] = kind
     for close in request.closes:

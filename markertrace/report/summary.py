@@ -65,7 +65,7 @@ def summarise(requests: Iterable[Entry], room: int) -> Summary:
             summary.troubled += 1
             examples.offer(number, troubles, is_healthy=False)
         else:
-            examples.offer(number, [outcome], is_healthy=True)
+            examples.offer(number, [f"{outcome}, {request.status}"], is_healthy=True)
     summary.codes = sorted(codes.values(), key=lambda code: (code.is_harmless, -code.requests, code.name))
     summary.shown = examples.choose()
     return summary
@@ -108,7 +108,7 @@ class _Priority(NamedTuple):
 
 
 class _Examples:
-    """Chooses the requests to show. A request's kinds are its troubles, or else its outcome."""
+    """Chooses the requests to show. A request's kinds are its troubles, or else its outcome and status."""
 
     def __init__(self, room: int) -> None:
         self._room = room

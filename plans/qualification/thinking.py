@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from markertrace.analyzers.findings.budget import MAX_FORCED_PHRASE
+from markertrace.analyzers.findings.output import MAX_EMPTY_SPAN_TOKENS
 from markertrace.format.families import MARKER_TEXTS
 from markertrace.format.roles import SPELLINGS
 from markertrace.plans.qualification.failures import EXHAUSTED, AttemptFailed, quoted
@@ -13,10 +15,6 @@ from markertrace.plans.qualification.judges import RUN_ON_HINT
 from markertrace.plans.qualification.turns import ModelTurn
 
 OPEN, CLOSE = "<think>", "</think>"
-#: A forced end may begin with a steering phrase, which counts as reasoning.
-BUDGET_SLACK = 32
-#: An empty span of reasoning may count its two markers.
-_MAX_EMPTY_SPAN_TOKENS = 2
 _TURN_MARKERS = (*SPELLINGS["turn_start"], *SPELLINGS["turn_end"])
 
 
@@ -154,7 +152,7 @@ def _shows_the_reasoning_expected(turn: ModelTurn, control: ThinkingControl) -> 
     inline = _reasoning_in_content(turn)
     counted = turn.reasoning_tokens or 0
     has_text = bool(turn.reasoning.strip() or inline.strip())
-    text_is_withheld = not turn.reasoning and counted > _MAX_EMPTY_SPAN_TOKENS
+    text_is_withheld = not turn.reasoning and counted > MAX_EMPTY_SPAN_TOKENS
     reasoned = has_text or text_is_withheld
     if control.reasoning == "required" and not reasoned:
         raise AttemptFailed(
@@ -172,7 +170,7 @@ def _shows_the_reasoning_expected(turn: ModelTurn, control: ThinkingControl) -> 
 def _kept_to_its_budget(turn: ModelTurn, control: ThinkingControl) -> None:
     # No word is less than a token, so words bound the count from below.
     spent = turn.reasoning_tokens or len(turn.reasoning.split())
-    if control.budget is not None and spent > control.budget + BUDGET_SLACK:
+    if control.budget is not None and spent > control.budget + MAX_FORCED_PHRASE:
         raise AttemptFailed(
             "budget_exceeded",
             f"The reply has at least {spent} tokens of reasoning under a budget of {control.budget}. "

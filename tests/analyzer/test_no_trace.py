@@ -11,6 +11,7 @@ from markertrace.analyzers.logs import InMemory
 from markertrace.analyzers.receipts.table import render
 from markertrace.errors import MarkertraceError
 from tests.conftest import ROOT
+from tests.families import write_tokenizer
 from tests.traces import compact
 
 QWEN3 = {"O": 151667, "X": 151668, "S": 151644, "$": 151645, "T": 151657, "t": 151658, "r": 81, "a": 64}
@@ -129,6 +130,48 @@ def test_findings_from_text_alone(response, fields, expected):
 def test_a_lower_budget_is_advised_only_where_this_one_held(output, advice):
     (finding,) = entry_of(with_ids(output), BUDGET, family="qwen3")["findings"]
     assert finding["next_step"].startswith(advice)
+
+
+def spelled(folder, family, prompt, output, **message):
+    """A response in a stand-in tokenizer's ids, and the options that read it."""
+    tokenizer = write_tokenizer(folder, family)
+    response = with_text(**message) | {"prompt_token_ids": tokenizer.encode(prompt).ids}
+    response["choices"][0]["token_ids"] = tokenizer.encode(output).ids
+    return response, {"tokenizer": str(folder)}
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("family", "prompt", "output", "message"),
+    [
+        ("gemma4", "<|turn>model\n", "<|channel>thought\nHm.<channel|>Yes.<turn|>", {}),
+        ("harmony", "<|start|>assistant", f"{ANALYSIS}<|channel|>final<|message|>Yes.<|return|>", {}),
+        ("harmony", "<|end|><|start|>assistant", "<|channel|>final<|message|>Yes.<|return|>", {"reasoning": None}),
+        (
+            "harmony",
+            "<|start|>assistant",
+            f"{ANALYSIS}<|channel|>commentary to=f<|message|>{{}}<|call|>",
+            {"content": ""},
+        ),
+    ],
+)
+def test_other_families_healthy_replies_have_no_fault(tmp_path, family, prompt, output, message):
+    message = {"reasoning": "Hm.", "content": "Yes.", "tool_calls": [{}] * output.endswith("<|call|>")} | message
+    response, options = spelled(tmp_path, family, prompt, output, **message)
+    entry = entry_of(response, {"thinking_token_budget": 100}, **options)
+    assert (entry["findings"], entry["ended"]["by"]) == ([], "stop_token")
+
+
+@pytest.mark.parametrize(
+    ("output", "said"),
+    [("Hm.</think>Yes.", "one of the model's own tokens"), ("<mm:think>Hm.</mm:think>Yes.", "marker is '<mm:think>'")],
+)
+def test_a_span_that_never_opened_says_whether_the_marker_is_the_models(tmp_path, output, said):
+    response, options = spelled(tmp_path, "qwen3", "<|im_start|>", f"{output}<|im_end|>", content=output)
+    (finding,) = entry_of(response, BUDGET, **options)["findings"]
+    assert (finding["code"], said in finding["message"]) == ("span_never_opened", True)
 
 
 def test_a_log_with_no_trace_gives_the_same_findings():

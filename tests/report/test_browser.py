@@ -111,7 +111,7 @@ def test_light_and_dark_differ_and_both_are_legible(visit):
 def test_without_colour_every_kind_of_token_looks_different(visit):
     page = visit(forced_colors="active")
     shapes = page.evaluate(SHAPES)
-    assert len(set(shapes.values())) == len(shapes) == 9
+    assert len(set(shapes.values())) == len(shapes) == 10
     assert page.evaluate(MIN_CONTRAST) >= 4.5
 
 

@@ -15,7 +15,7 @@ def test_a_request_has_its_time_and_whose_response_it_was_checked_against(page_o
     assert page_of(evidence.receipt()).one("provenance").endswith("Checked against the client's response.")
     page = page_of(evidence.receipt(responses=None))
     assert page.one("h1") == "The budget forced the close"
-    assert page.one("provenance").startswith("Traced at 2027-01-15T08:00:00")
+    assert page.one("provenance").startswith("Traced at 2027-01-15T08:00:00Z. Checked")
     assert "the server's own record" in page.one("provenance")
 
 
@@ -64,7 +64,7 @@ def test_with_no_trace_a_hint_is_shown_and_not_counted(page_of):
     page = page_of(receipt_of(with_ids("r r X $"), BUDGET, family="qwen3"))
     assert (page.one("h1"), page.one("detail")) == ("Unknown: there is no trace", "2 reasoning tokens, budget 2")
     assert page.one("p", "close") == "Close at index 2: unknown. Hint only: consistent with forced."
-    assert page.kinds_in("strip") == ["reasoning", "reasoning", "budget", "unknown", "finding", "answer", "stop"]
+    assert page.kinds_in("strip") == ["reasoning", "reasoning", "budget", "unknown", "finding", "ending", "stop"]
     assert page.one("notice", "finding").startswith("Finding empty_answer at index 3")
     assert page.all("note")[-1].startswith("For proof")
     assert "Logs" not in page.one("inputs") and "No rank recorded" not in page.html

@@ -77,7 +77,7 @@ def test_an_unfinished_request_is_not_said_to_have_no_close(page_of):
 def test_forced_tokens_are_marked_without_forced_indices(page_of):
     receipt = traced("r r p! X! $", forced_end="p X").receipt(responses=None)
     receipt["requests"][0]["forced_indices"] = None
-    assert page_of(receipt).kinds_in("strip")[3:] == ["forced", "forced", "finding", "answer", "stop"]
+    assert page_of(receipt).kinds_in("strip")[3:] == ["forced", "forced", "finding", "ending", "stop"]
 
 
 @pytest.mark.parametrize("options", [{}, {"responses": None}])
@@ -97,14 +97,14 @@ def test_a_reason_of_the_whole_receipt_outranks_its_requests(page_of):
 @pytest.mark.parametrize(
     ("output", "details", "kinds"),
     [
-        ("r r X! a $ a X!", {}, "reasoning reasoning budget forced answer answer stop tail tail-store"),
-        ("O r X a $", {"prompt": "a"}, "reasoning reasoning sampled answer answer stop"),
-        ("r r p! X! $", {"forced_end": "p X"}, "reasoning reasoning budget forced forced finding answer stop"),
-        ("r r 0! $", {}, "reasoning reasoning budget finding lost finding finding reasoning stop"),
+        ("r r X! a $ a X!", {}, "reasoning reasoning budget forced answer ending stop tail tail-store"),
+        ("O r X a $", {"prompt": "a"}, "reasoning reasoning sampled answer ending stop"),
+        ("r r p! X! $", {"forced_end": "p X"}, "reasoning reasoning budget forced forced finding ending stop"),
+        ("r r 0! $", {}, "reasoning reasoning budget finding lost finding finding ending stop"),
         (
             "r x1 x2! $",
             dict.fromkeys(("forced_end", "natural_end"), "x1 x2"),
-            "reasoning sampled budget forced finding answer stop",
+            "reasoning sampled budget forced finding ending stop",
         ),
     ],
 )
@@ -176,7 +176,11 @@ def test_the_real_gpu_evidence(page_of, evidence):
     page = page_of(receipt.document())
     assert page.one("h1") == "The budget forced the close"
     assert "re-analysis" in page.one("note")
-    assert page.kinds_in("strip") == ["reasoning"] * 64 + ["budget", "forced"] + ["answer"] * 10 + ["stop", "tail"]
+    assert page.kinds_in("strip") == ["reasoning"] * 64 + ["budget", "forced"] + ["answer"] * 9 + [
+        "ending",
+        "stop",
+        "tail",
+    ]
     assert [row for row in page.kinds_in("steps") if row in ("kept", "thrown")] == ["thrown"] * 3 + ["kept"] + [
         "thrown"
     ] * 3
@@ -221,7 +225,7 @@ def test_a_long_request_keeps_its_close_and_says_what_is_left_out(page_of):
     kinds, gaps = page.kinds_in("strip"), page.all("gap")
     assert {"budget", "forced", "stop"} <= set(kinds)
     left_out = sum(int(gap.split()[0].replace(",", "")) for gap in gaps)
-    assert left_out + sum(kind in ("reasoning", "forced", "answer") for kind in kinds) == 100_000
+    assert left_out + sum(kind in ("reasoning", "forced", "answer", "ending") for kind in kinds) == 100_000
     assert len(page.html) < 50_000
 
 

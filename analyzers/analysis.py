@@ -11,14 +11,20 @@ from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.inputs.sources import Inputs, expand
 from markertrace.analyzers.judging import Judge
 from markertrace.analyzers.loading import InputFiles, ProgressMeter, ResponseFiles, load_logs, matcher_for
-from markertrace.analyzers.receipts.no_trace import NO_LOGS, notes_without_trace
+from markertrace.analyzers.receipts.no_trace import notes_without_trace
 from markertrace.analyzers.receipts.receipt import SCHEMA, Receipt
 from markertrace.analyzers.receipts.servers import caveats, describe_server, pooled_builds
 from markertrace.analyzers.responses.requests import Requests
 from markertrace.analyzers.selection import Moment, Selection
 from markertrace.analyzers.tokenizer import load_tokenizer
 from markertrace.analyzers.verdicts import sets
-from markertrace.analyzers.verdicts.admission import format_of, receipt_status, why_no_request, why_none_is_selected
+from markertrace.analyzers.verdicts.admission import (
+    NO_LOGS,
+    format_of,
+    receipt_status,
+    why_no_request,
+    why_none_is_selected,
+)
 from markertrace.analyzers.verdicts.codes import NOT_RECONCILED, SERVER, Code, Reason
 from markertrace.analyzers.verdicts.model import ServerStart
 from markertrace.analyzers.verdicts.ruleset import RuleSet, all_reasons, first_reason

@@ -12,11 +12,12 @@ from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.inputs.bodies import Body
 from markertrace.analyzers.receipts.entries import as_ambiguous, bare_entry, traced_entry, untraced_entry
-from markertrace.analyzers.receipts.no_trace import NO_LOGS, entry_without_trace
+from markertrace.analyzers.receipts.no_trace import entry_without_trace
 from markertrace.analyzers.receipts.receipt import EncodedEntry, Receipt
 from markertrace.analyzers.responses.choices import read_responses
 from markertrace.analyzers.responses.requests import Requests
 from markertrace.analyzers.selection import Selection
+from markertrace.analyzers.verdicts.admission import NO_LOGS
 from markertrace.analyzers.verdicts.codes import Code, Reason
 from markertrace.analyzers.verdicts.judgement import Matcher, may_belong_to, unknown
 from markertrace.analyzers.verdicts.ruleset import RuleSet, Unmatched, Untraced, first_reason

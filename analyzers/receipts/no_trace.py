@@ -14,11 +14,10 @@ from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.receipts.entries import bare_entry, output_of
 from markertrace.analyzers.receipts.entry import Close, Ending, Entry, HintedClose, Output
 from markertrace.analyzers.receipts.receipt import Tally
-from markertrace.analyzers.verdicts.codes import UNKNOWN, Code, Reason
+from markertrace.analyzers.verdicts.codes import UNKNOWN, Reason
 from markertrace.analyzers.verdicts.judgement import unknown
 from markertrace.format.records import UNSEEN
 
-NO_LOGS = Reason(Code.NO_TRACE, "no logs were given, so nothing shows whether a close was forced or sampled.")
 _NO_VERDICTS = "With no trace, every verdict is unknown. Findings rest on the response alone, and a hint is no verdict."
 _ADD_THE_REQUEST = "With --request, the budget, the thinking switch and the format are checked too."
 _ADD_THE_IDS = (

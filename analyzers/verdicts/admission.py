@@ -12,6 +12,8 @@ from markertrace.analyzers.verdicts.model import ServerStart
 from markertrace.format.anvil import ANVIL
 from markertrace.format.records import NATIVE
 
+#: Stands in for what `logs_hold_a_trace` says, where the call has no logs at all.
+NO_LOGS = Reason(Code.NO_TRACE, "no logs were given, so nothing shows whether a close was forced or sampled.")
 _TURN_ON = "Serve with `markertrace serve` or MARKERTRACE=1, and pass the workers' standard output or MARKERTRACE_DIR."
 _RESEND = 'Send the request again with "return_token_ids": true'
 _CODE_OF_FLAW = {

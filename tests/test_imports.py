@@ -43,5 +43,5 @@ def test_a_replay_imports_no_library_but_two_optional_ones():
 
 
 def test_code_in_an_image_imports_only_what_vllm_brings_and_the_optional_cupy():
-    brought = {"numpy", "orjson", "tokenizers", "torch", "triton", "vllm"}
+    brought = {"numpy", "orjson", "prometheus_client", "tokenizers", "torch", "triton", "vllm"}
     assert libraries(source.image_files()) - brought <= {"cupy", "cupy_backends"}

@@ -29,6 +29,8 @@ OFFLINE_ENGINE = "vllm/v1/engine/llm_engine.py"
 ASYNC_OUTPUT = "vllm/v1/worker/gpu/async_utils.py"
 SCHEDULER = "vllm/v1/core/sched/scheduler.py"
 OUTPUTS = "vllm/outputs.py"
+APPLICATION = "vllm/entrypoints/launchers/app.py"
+MIDDLEWARE = "vllm/entrypoints/serve/middleware/register.py"
 
 WATCHED_FILES: tuple[str, ...] = (BUDGET, SAMPLER, RUNNER, WORKER, TOP_P, MODEL_CONFIG, SAMPLING_PARAMS)
 
@@ -90,6 +92,9 @@ LIVE = HookGroup(
         Hook(SCHEDULER, "Scheduler.update_from_output"),
         Hook(OUTPUT_PROCESSOR, "OutputProcessor.process_outputs"),
         Hook(OUTPUTS, "RequestOutput.add"),
+        # The first must call the second, which is wrapped to add our middleware.
+        Hook(APPLICATION, "build_app"),
+        Hook(MIDDLEWARE, "init_entrypoints_middleware", ("args", "app")),
     ),
 )
 GROUPS = (FRONT_END, LIVE)

@@ -1,0 +1,8 @@
+# prometheus --config.file prometheus.yml --web.listen-address 127.0.0.1:9090
+global:
+  scrape_interval: 15s
+rule_files: [alerts.yml]
+scrape_configs:
+  - job_name: vllm
+    static_configs:
+      - targets: ["127.0.0.1:8000"]

@@ -9,9 +9,18 @@ from typing import Any
 WORKER = "markertrace.rehearsal.worker"
 
 
+def _is_on() -> bool:
+    return os.environ.get("MARKERTRACE_REHEARSAL") == "1"
+
+
+def platform() -> str | None:
+    """The `vllm.platform_plugins` entry. Before 0.28, the GPU wheel ignores VLLM_TARGET_DEVICE=cpu."""
+    return "vllm.platforms.cpu.CpuPlatform" if _is_on() else None
+
+
 @functools.cache
 def register() -> None:
-    if os.environ.get("MARKERTRACE_REHEARSAL") != "1":
+    if not _is_on():
         return
     from vllm.platforms.cpu import CpuPlatform
 
@@ -26,6 +35,8 @@ def register() -> None:
         stock(config)
         config.scheduler_config.async_scheduling = overlapped
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
+        # The interpreter has nothing to compile. This is no flag, as releases before 0.27 would reject it.
+        config.kernel_config.enable_jit_warmup = False
 
     CpuPlatform.check_and_update_config = staticmethod(keep_gpu_defaults)
     CpuPlatform.ray_device_key = "NPU"  # Ray places workers by accelerator, and takes a count of these on trust

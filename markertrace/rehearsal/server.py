@@ -70,6 +70,7 @@ class LocalServer:
     log: Path
     ranks: int = 1  # TP and DCP both
     drafts: int = 0
+    v1_runner: bool = False
     traced: bool = True
     name: str = "tiny"
     flags: Sequence[str] = ()  # later flags win
@@ -106,7 +107,8 @@ class LocalServer:
         """The caller's own tracer settings are left out: they could send the trace somewhere else than `log`."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MARKERTRACE")}
         inherited.pop("VLLM_API_KEY", None)
-        return inherited | self._device_environment() | dict(self.env)
+        runner = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if self.v1_runner else {}
+        return inherited | self._device_environment() | runner | dict(self.env)
 
     def _device_flags(self) -> list[str]:
         return []
@@ -177,7 +179,6 @@ class CpuServer(LocalServer):
             "--enforce-eager",
             *("--dtype", "float32"),
             *("--compilation-config", json.dumps({"custom_ops": ["none"]})),
-            *("--kernel-config", json.dumps({"enable_jit_warmup": False})),  # the interpreter has nothing to compile
         ]
 
     def _device_environment(self) -> dict[str, str]:

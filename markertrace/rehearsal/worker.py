@@ -15,6 +15,7 @@ from vllm.distributed import get_dcp_group
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
+from markertrace.rehearsal import v1_runner
 from markertrace.selftests import interpreter
 
 HIDDEN = -1e30  # finite, so that a rank which holds none of a short sequence gives no NaN
@@ -27,11 +28,16 @@ class Worker(CPUWorker):  # type: ignore[misc]
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         torch.ops._C.silu_and_mul = None  # 0.30 looks it up even with custom ops off, and never calls it
         super().__init__(*args, **kwargs)
+        if not self.use_v2_model_runner:
+            v1_runner.restore_gpu_code()
 
 
 class CommonMetadata(AttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the base class
         super().__init__(*args, **kwargs)
+        if not self.vllm_config.use_v2_model_runner:
+            # V1 then puts decodes first, as it does for FlashInfer, MLA and Mamba, so that its batch rows swap.
+            self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         return common_attn_metadata

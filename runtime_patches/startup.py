@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import os
 import sys
 from typing import Any
@@ -12,10 +13,12 @@ from markertrace.format.header import COPIED, MAPPED, Build
 from markertrace.runtime_patches.live import start as live_start
 from markertrace.runtime_patches.live.switch import LiveMode, live_mode
 from markertrace.runtime_patches.patches.provenance import describe_installed_build
-from markertrace.runtime_patches.runners import refusals, v2_hooks
+from markertrace.runtime_patches.runners import refusals
+from markertrace.runtime_patches.runners.choice import runner_of
+from markertrace.runtime_patches.runners.interface import Runner, TracerSetup
 from markertrace.runtime_patches.runners.refusals import say
 from markertrace.runtime_patches.tracer.disclosure import Disclosure
-from markertrace.runtime_patches.tracer.header import header_of, markers_of, shape_of
+from markertrace.runtime_patches.tracer.header import header_of, markers_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.settings import StepPath, TracerSettings, why_not_mapped
 from markertrace.runtime_patches.tracer.sinks import Nowhere
@@ -32,27 +35,30 @@ def start(worker: Any) -> None:
 
 
 def _start(worker: Any) -> None:
+    from vllm.distributed import get_pp_group
+
     settings = TracerSettings.read(os.environ)
-    refusals.check_runner(worker.model_runner)
+    runner = runner_of(worker.model_runner)
+    runner.check()
     refusals.check_config(worker.vllm_config)
     if live_mode(os.environ) is not LiveMode.OFF:
         live_start.check_server()
     build = describe_installed_build()
     _wait_for_ranks(RANK_SKEW_S, "Set MARKERTRACE=1 on every node.")
-    if worker.model_runner.is_last_pp_rank:  # no other stage samples
-        _start_sampling_rank(worker, settings, build)
+    if get_pp_group().is_last_rank:  # no other stage samples
+        _start_sampling_rank(worker, runner, settings, build)
     _wait_for_ranks(RANK_SKEW_S + gates.MAX_RUN_S, "Its own message says why.")
 
 
-def _start_sampling_rank(worker: Any, settings: TracerSettings, build: Build) -> None:
+def _start_sampling_rank(worker: Any, runner: Runner[Any], settings: TracerSettings, build: Build) -> None:
     from vllm.distributed import get_tp_group
 
-    group, runner = get_tp_group(), worker.model_runner
+    group, device = get_tp_group(), worker.model_runner.device
     process = process_identity(group.broadcast_object(os.urandom(4).hex()), group.rank_in_group)
     is_live, keeps_trace = live_mode(os.environ) is not LiveMode.OFF, os.environ.get("MARKERTRACE") == "1"
     live_start.check_ranks_agree(group, is_live)
     log = TraceLog(process, settings.open_sink(process) if keeps_trace else Nowhere())
-    markers, shape = markers_of(worker.vllm_config), shape_of(runner)
+    markers, shape = markers_of(worker.vllm_config), runner.shape()
 
     def timed_out(receipt: SelftestReceipt) -> None:
         log.announce(receipt.to_json(), None)
@@ -61,9 +67,9 @@ def _start_sampling_rank(worker: Any, settings: TracerSettings, build: Build) ->
         os._exit(1)  # the worker's own thread is the one that hangs
 
     rank = f"rank {group.rank_in_group}"
-    wanted = StepPath(settings.path.launches, _safe_ring(settings.path.ring, runner.device, rank))
+    wanted = StepPath(settings.path.launches, _safe_ring(settings.path.ring, device, rank))
     options = gates.GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate, path=wanted, live=is_live)
-    receipt = gates.run(runner.device, build, options, timed_out)
+    receipt = gates.run(device, build, options, timed_out)
     if receipt.failure:
         log.announce(receipt.to_json(), None)
         raise Refused(receipt.failure)
@@ -71,14 +77,14 @@ def _start_sampling_rank(worker: Any, settings: TracerSettings, build: Build) ->
     path = StepPath(receipt.launches, wanted.ring)
     if path != wanted:
         say(f"{rank}: using plain launches, which are as exact and slower, as {receipt.marker.why_not_direct}.")
-    header = header_of(worker, build, receipt.device, receipt.summary(), settings, path)
+    header = header_of(worker.vllm_config, runner.name, shape, build, receipt.device, receipt.summary(), settings, path)
     if not log.announce(receipt.to_json(), header.to_json()):
         say(f"{rank}: the trace cannot be written. Requests will be unknown until there is room.")
     kept = f"Tracing to {settings.folder or 'standard output'}" if keeps_trace else "No trace without MARKERTRACE=1"
     say(f"{rank}: {receipt.headline}. {kept}.{' Live verdicts are on.' if is_live else ''}")
     disclosure = Disclosure(settings.markers_only, header.roles)
-    more_hooks = live_start.hook_runner if is_live else None
-    v2_hooks.install(worker, markers, shape, log, settings.detail == "steps", path, disclosure, more_hooks)
+    setup = TracerSetup(markers, shape, log, settings.detail == "steps", path, disclosure)
+    runner.install(worker, setup, functools.partial(live_start.hook_runner, runner) if is_live else None)
 
 
 def _safe_ring(wanted: str, device: Any, rank: str) -> str:

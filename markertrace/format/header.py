@@ -20,6 +20,8 @@ CUDA, ROCM, CPU = "cuda", "rocm", "cpu"
 DIRECT, PLAIN = "direct", "plain"
 #: How slabs reach the host: by a copy, or by the device writing into pinned memory.
 COPIED, MAPPED = "copied", "mapped"
+#: vLLM's two model runners.
+V1, V2 = "v1", "v2"
 #: Which token ids a log holds.
 ALL_TOKENS, MARKERS_ONLY = "all", "markers"
 #: A selftest's receipt begins with its status, so that a failure shows even where its later lines are lost.
@@ -150,6 +152,7 @@ class Header:
     launches: str = PLAIN  # the first release knew no other path, and its headers have neither key
     ring: str = COPIED
     tokens: str = ALL_TOKENS
+    runner: str = V2
     selftest: SelftestSummary
 
     def to_json(self) -> dict[str, Any]:
@@ -166,6 +169,7 @@ class Header:
             "launches": self.launches,
             "ring": self.ring,
             "tokens": self.tokens,
+            "runner": self.runner,
             "selftest": self.selftest.to_json(),
         }
 
@@ -192,6 +196,7 @@ class Header:
             launches=value.get("launches", PLAIN),
             ring=value.get("ring", COPIED),
             tokens=value.get("tokens", ALL_TOKENS),
+            runner=value.get("runner", V2),
             selftest=SelftestSummary.from_json(optional(value, "selftest", dict) or {}),
         )
 

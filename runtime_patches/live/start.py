@@ -14,6 +14,7 @@ from markertrace.runtime_patches.live import engine, front_hooks, outlets
 from markertrace.runtime_patches.live.follower import Follower
 from markertrace.runtime_patches.live.judging import LiveJudge
 from markertrace.runtime_patches.live.switch import SWITCH, LiveMode, live_mode
+from markertrace.runtime_patches.runners.interface import Runner
 from markertrace.runtime_patches.tracer.header import markers_of, roles_of
 
 
@@ -46,10 +47,10 @@ def check_ranks_agree(group: Any, is_live: bool) -> None:
         raise Refused(f"{SWITCH} is set for some ranks only. Set it alike on every node.")
 
 
-def hook_runner(runner: Any, tracer: Any) -> None:
+def hook_runner(runner: Runner[Any], tracer: Any) -> None:
     from markertrace.runtime_patches.live import worker  # it imports Triton, which a front end does without
 
-    worker.install(runner, tracer)
+    worker.install(runner.model_runner, tracer)
 
 
 def _follow(client: Any) -> Follower:

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from markertrace.errors import MarkertraceError, Refused
@@ -14,11 +14,7 @@ from markertrace.format.families import FAMILIES
 from markertrace.runtime_patches.tracer.header import markers_of
 from markertrace.runtime_patches.tracer.tracer import Tracer
 
-_RUNNER = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
-_OBSERVED_RUNNER_METHODS = ("sample", "add_requests", "finish_requests")
-_SAMPLERS = ("vllm.v1.worker.gpu.sample.sampler.Sampler", "vllm.v1.watermarking.gpu_sampler.GPUWatermarkSampler")
-_REJECTION_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler.RejectionSampler"
-_OR_OFF = "or serve without MARKERTRACE=1"
+OR_OFF = "or serve without MARKERTRACE=1"
 
 
 def say(message: str) -> None:
@@ -38,23 +34,16 @@ def errors_said() -> Iterator[None]:
         raise
 
 
-def _name(cls: type) -> str:
+def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def check_runner(runner: Any) -> None:
-    kind = type(runner)
-    if "standalone" in kind.__module__:
-        raise Refused(f"{_name(kind)} uses the non-Triton CPU sampler, which has no kernel to observe. Install triton.")
-    if _RUNNER not in map(_name, kind.__mro__):
-        raise Refused(
-            f"vLLM chose the V1 model runner ({_name(kind)}), and only V2 can be traced. "
-            f"Set VLLM_USE_V2_MODEL_RUNNER=1, which also names any feature in the way, {_OR_OFF}."
-        )
-    for method in _OBSERVED_RUNNER_METHODS:
-        owner = next(cls for cls in kind.__mro__ if method in vars(cls))
-        if _name(owner) != _RUNNER:
-            raise Refused(f"{_name(owner)} replaces the runner's {method}. Use vLLM's own runner, {_OR_OFF}.")
+def check_methods(runner: Any, vllm_class: str, methods: Iterable[str]) -> None:
+    """A subclass may not replace the methods whose bodies the tracer relies on."""
+    for method in methods:
+        owner = next(cls for cls in type(runner).__mro__ if method in vars(cls))
+        if class_name(owner) != vllm_class:
+            raise Refused(f"{class_name(owner)} replaces the runner's {method}. Use vLLM's own runner, {OR_OFF}.")
 
 
 def check_config(config: Any) -> None:
@@ -68,26 +57,26 @@ def check_config(config: Any) -> None:
     if speculative and speculative.rejection_sample_method == "synthetic":
         raise Refused(
             "Synthetic acceptance commits drafts whatever the budget stored. "
-            f'Set rejection_sample_method to "standard", {_OR_OFF}.'
+            f'Set rejection_sample_method to "standard", {OR_OFF}.'
         )
     if getattr(config.parallel_config, "enable_elastic_ep", False):
-        raise Refused(f"Elastic expert parallelism adds ranks that no gate has seen. Turn it off, {_OR_OFF}.")
+        raise Refused(f"Elastic expert parallelism adds ranks that no gate has seen. Turn it off, {OR_OFF}.")
     if config.parallel_config.prefill_context_parallel_size > 1:
-        raise Refused(f"Prefill context parallelism cannot be traced. Set its size to 1, {_OR_OFF}.")
+        raise Refused(f"Prefill context parallelism cannot be traced. Set its size to 1, {OR_OFF}.")
 
 
 def _why_no_markers(parser: str) -> str:
     if not parser:
         return (
             "The server has no reasoning markers, so it has no thinking budget to trace. "
-            f"Add --reasoning-parser or --reasoning-config, {_OR_OFF}."
+            f"Add --reasoning-parser or --reasoning-config, {OR_OFF}."
         )
     cause = f"The reasoning parser {parser} gives vLLM no markers, so the server has no thinking budget to trace."
     for family in FAMILIES.values():
         if parser in family.parsers_without_markers:
-            return f"{cause} Keep the parser and add {_reasoning_flag(family.open, family.close)}, {_OR_OFF}."
+            return f"{cause} Keep the parser and add {_reasoning_flag(family.open, family.close)}, {OR_OFF}."
     flag = _reasoning_flag("OPEN", "CLOSE")
-    return f"{cause} Add {flag} with the text that opens and closes this model's reasoning, {_OR_OFF}."
+    return f"{cause} Add {flag} with the text that opens and closes this model's reasoning, {OR_OFF}."
 
 
 def _reasoning_flag(opening: str, close: str) -> str:
@@ -95,11 +84,9 @@ def _reasoning_flag(opening: str, close: str) -> str:
     return f"--reasoning-config {shlex.quote(value)}"
 
 
-def check_samplers(runner: Any) -> None:
-    """A model can swap these while it loads, so this one check has to wait until it has."""
-    for sampler, known in ((runner.sampler, _SAMPLERS), (runner.rejection_sampler, (_REJECTION_SAMPLER,))):
-        if sampler is not None and _name(type(sampler)) not in known:
-            raise Refused(f"The model samples with {_name(type(sampler))}, which cannot be traced. Unset MARKERTRACE.")
+def check_sampler(sampler: Any, known: Collection[str]) -> None:
+    if sampler is not None and (name := class_name(type(sampler))) not in known:
+        raise Refused(f"The model samples with {name}, which cannot be traced. Unset MARKERTRACE.")
 
 
 def check_warm_up(tracer: Tracer) -> None:
@@ -107,5 +94,5 @@ def check_warm_up(tracer: Tracer) -> None:
     if tracer.first_fault:
         raise Refused(
             f"The tracer failed during vLLM's warm-up, so requests would be unknown ({tracer.first_fault:.400}). "
-            f"Report this with the log. Try MARKERTRACE_LAUNCHES=plain and no MARKERTRACE_RING, {_OR_OFF}."
+            f"Report this with the log. Try MARKERTRACE_LAUNCHES=plain and no MARKERTRACE_RING, {OR_OFF}."
         )

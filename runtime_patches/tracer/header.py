@@ -16,15 +16,16 @@ def markers_of(config: Any) -> Markers:
     return Markers(*(tuple(getattr(reasoning, name, None) or ()) for name in names))
 
 
-def shape_of(runner: Any) -> Shape:
-    states = runner.req_states
-    return Shape(states.max_num_reqs, states.num_speculative_steps + 1, states.vocab_size, states.max_model_len)
-
-
 def header_of(
-    worker: Any, build: Build, device: Device, selftest: SelftestSummary, settings: TracerSettings, path: StepPath
+    config: Any,
+    runner: str,
+    shape: Shape,
+    build: Build,
+    device: Device,
+    selftest: SelftestSummary,
+    settings: TracerSettings,
+    path: StepPath,
 ) -> Header:
-    config = worker.vllm_config
     parallel, model = config.parallel_config, config.model_config
     return Header(
         build=build,
@@ -37,7 +38,7 @@ def header_of(
             pp=parallel.pipeline_parallel_size,
             dp=parallel.data_parallel_size,
             dp_rank=parallel.data_parallel_index,
-            drafts=shape_of(worker.model_runner).rows - 1,
+            drafts=shape.rows - 1,
             sharded=bool(parallel.enable_batch_sharded_sampling),
         ),
         markers=markers_of(config),
@@ -48,6 +49,7 @@ def header_of(
         tokens=settings.tokens,
         launches=path.launches,
         ring=path.ring,
+        runner=runner,
         selftest=selftest,
     )
 

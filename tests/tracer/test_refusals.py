@@ -4,18 +4,20 @@ import pytest
 
 from markertrace.errors import Refused
 from markertrace.runtime_patches.runners import refusals
+from markertrace.runtime_patches.runners.choice import runner_of
+from markertrace.runtime_patches.runners.v2 import V2Runner
 
 
 def test_the_non_triton_cpu_runner_and_sampler_are_refused_by_name(device):
     from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
     with pytest.raises(Refused, match="StandaloneCPUModelRunner uses the non-Triton CPU sampler"):
-        refusals.check_runner(object.__new__(StandaloneCPUModelRunner))
+        runner_of(object.__new__(StandaloneCPUModelRunner))
 
 
 def test_any_other_runner_is_refused_as_v1():
     with pytest.raises(Refused, match=r"V1 model runner \(builtins.object\).*VLLM_USE_V2_MODEL_RUNNER=1"):
-        refusals.check_runner(object())
+        runner_of(object())
 
 
 def test_a_runner_that_samples_in_its_own_way_is_refused(device):
@@ -24,14 +26,14 @@ def test_a_runner_that_samples_in_its_own_way_is_refused(device):
     class OwnRunner(GPUModelRunner):
         def sample(self): ...
 
-    refusals.check_runner(object.__new__(GPUModelRunner))
+    runner_of(object.__new__(GPUModelRunner)).check()
     with pytest.raises(Refused, match="OwnRunner replaces the runner's sample"):
-        refusals.check_runner(object.__new__(OwnRunner))
+        runner_of(object.__new__(OwnRunner)).check()
 
 
 def test_a_sampler_that_a_model_swaps_in_is_refused():
     with pytest.raises(Refused, match=r"samples with builtins\.dict"):
-        refusals.check_samplers(SimpleNamespace(sampler={}, rejection_sampler=None))
+        V2Runner(SimpleNamespace(sampler={}, rejection_sampler=None)).check_samplers()
 
 
 @pytest.mark.parametrize(

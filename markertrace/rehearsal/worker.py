@@ -28,7 +28,7 @@ class Worker(CPUWorker):  # type: ignore[misc]
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         torch.ops._C.silu_and_mul = None  # 0.30 looks it up even with custom ops off, and never calls it
         super().__init__(*args, **kwargs)
-        if not self.use_v2_model_runner:
+        if not self.vllm_config.use_v2_model_runner:
             v1_runner.restore_gpu_code()
 
 

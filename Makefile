@@ -30,6 +30,7 @@ bench: install
 	$(BIN)/python -m benchmarks.tracer
 	$(BIN)/python -m benchmarks.live
 	$(BIN)/python -m benchmarks.analyzer
+	$(BIN)/python -m benchmarks.lookup
 
 # One folder to copy to a machine with a GPU. Installs nothing here.
 gpu-kit:

@@ -17,7 +17,16 @@ _PACKAGE = Path(__file__).resolve().parent
 _SUFFIXES = (".py", ".json", ".diff", ".cu", ".css", ".jinja")
 
 #: These need the command line's libraries, which an image lacks.
-_NOT_IN_THE_IMAGE = ("__main__.py", "bundles/", "cli/", "plans/", "rehearsal/", "report/", "runtime_patches/image/")
+_NOT_IN_THE_IMAGE = (
+    "__main__.py",
+    "bundles/",
+    "cli/",
+    "lookup/",
+    "plans/",
+    "rehearsal/",
+    "report/",
+    "runtime_patches/image/",
+)
 #: These write traces, or only show a receipt.
 _NOT_IN_THE_ANALYZER = ("runtime_patches/", "selftests/", "analyzers/analyze.py", "analyzers/receipts/table.py")
 

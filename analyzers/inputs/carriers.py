@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from markertrace.analyzers.inputs import quoting, record_bounds, sources
@@ -57,7 +57,11 @@ class Carrier:
 
     def batches(self, on_chunk: OnChunk) -> Iterator[tuple[Sequence[int], list[bytes]]]:
         """Line numbers, and the trace lines found there, each from its sentinel on."""
-        for block in sources.blocks(self._source, on_chunk, self.losses.append):
+        return self.batches_of(sources.blocks(self._source, on_chunk, self.losses.append))
+
+    def batches_of(self, blocks: Iterable[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+        """The same, for a caller that reads the log's blocks itself."""
+        for block in blocks:
             self.head = self.head or block[: 1 << 16]
             self._block_to_search = block
             first = self._line_count + 1
@@ -164,6 +168,14 @@ class Carrier:
         loss = template.format(self._source.name)
         if loss not in self.losses:
             self.losses.append(loss)
+
+
+def may_cut_or_quote(line: bytes) -> bool:
+    """Whether a line shows a carrier under which a search of the raw bytes can miss a record."""
+    if line.startswith(_SENTINELS) and b'""' not in line:
+        return False
+    is_cut = _CRI.match(line) or _SLURM.match(line) or _DOCKER.match(line) or b'"MESSAGE"' in line
+    return bool(is_cut) or quoting.unquoted(line) is not None
 
 
 def _lines_with_a_sentinel(block: bytes, first_number: int) -> list[tuple[int, bytes]]:

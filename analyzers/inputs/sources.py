@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import hashlib
 import importlib
 import io
@@ -144,12 +145,18 @@ def _natural(name: str) -> tuple[str, str]:
 
 def stored_bytes(source: Source, on_chunk: OnChunk) -> Iterator[bytes]:
     left = sys.maxsize if source.size is None else source.size
+    with naming_errors(source), _open(source) as file:
+        while left and (chunk := file.read(min(BLOCK, left))):
+            left -= len(chunk)
+            on_chunk(chunk)
+            yield chunk
+
+
+@contextlib.contextmanager
+def naming_errors(source: Source) -> Iterator[None]:
+    """For a block that opens and reads the source."""
     try:
-        with _open(source) as file:
-            while left and (chunk := file.read(min(BLOCK, left))):
-                left -= len(chunk)
-                on_chunk(chunk)
-                yield chunk
+        yield
     except OSError as error:
         if source.in_folder and isinstance(error, FileNotFoundError):
             return  # a live server's size cap has removed it since it was listed
@@ -176,6 +183,16 @@ def blocks(source: Source, on_chunk: OnChunk, damaged: Callable[[str], object]) 
     yield from _in_whole_lines(chunks, source.name)
 
 
+def is_read_as_stored(head: bytes) -> bool:
+    """Whether `blocks` leaves the bytes of a file that begins so as they are."""
+    marks = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF8
+    return not head.startswith((*marks, *(compression.magic for compression in _COMPRESSIONS)))
+
+
+def line_too_long(name: str) -> PastLimit:
+    return PastLimit(f"{name} has a line longer than the limit of {MAX_LINE >> 20} MiB")
+
+
 def _in_whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     unfinished: list[bytes] = []  # the start of a line whose end has not come yet
     held = 0
@@ -183,7 +200,7 @@ def _in_whole_lines(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
         end = chunk.rfind(b"\n") + 1
         rest_of_line = chunk.find(b"\n") if end else len(chunk)
         if held + rest_of_line > MAX_LINE:
-            raise PastLimit(f"{name} has a line longer than the limit of {MAX_LINE >> 20} MiB")
+            raise line_too_long(name)
         if end:
             yield b"".join([*unfinished, memoryview(chunk)[:end]])
             unfinished, held = [], 0

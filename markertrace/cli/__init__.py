@@ -13,7 +13,19 @@ from markertrace import __version__
 from markertrace.errors import MarkertraceError
 from markertrace.text import printable
 
-COMMAND_MODULES = ("demo", "serve", "analyze", "report", "selftest", "patch", "image", "run", "bundle", "promote")
+COMMAND_MODULES = (
+    "demo",
+    "serve",
+    "show",
+    "analyze",
+    "report",
+    "selftest",
+    "patch",
+    "image",
+    "run",
+    "bundle",
+    "promote",
+)
 
 
 def _show_version(wanted: bool) -> None:

@@ -12,15 +12,20 @@ MAX_NAME = 96
 #: What each route puts before a client's X-Request-Id.
 ID_PREFIXES = ("chatcmpl-", "cmpl-", "generate-tokens-", "resp_")
 #: A name that is spelled as a digest cannot be taken apart, so it is looked for among this many choices.
-_CHOICES_TRIED = 128
+CHOICES_TRIED = 128
 _SAMPLE_NUMBER = re.compile(r"[0-9]+_(.+)")
 _PROMPT_OR_TURN_NUMBER = re.compile(r"(cmpl-.+)-[0-9]+|(.*[^0-9].*)_[0-9]+")
 _PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.:/")
 
 
+def is_spelled_out(text: str) -> bool:
+    """Whether it can stand in a record's name as it is."""
+    return 0 < len(text) <= MAX_NAME and _PLAIN.issuperset(text)
+
+
 def request_name(request_id: str) -> str:
     """An id as records spell it: itself if it is short and plain, otherwise its digest."""
-    if 0 < len(request_id) <= MAX_NAME and request_id != NO_REQUEST and _PLAIN.issuperset(request_id):
+    if is_spelled_out(request_id) and request_id != NO_REQUEST:
         return request_id
     return "#" + hashlib.sha256(request_id.encode("utf-8", "surrogatepass")).hexdigest()[:32]
 
@@ -59,8 +64,8 @@ class WantedIds:
         self.digests = {
             name
             for response_id in self._response_ids
-            if request_name(f"{_CHOICES_TRIED}_{response_id}-{_CHOICES_TRIED}").startswith("#")
-            for name in all_worker_names(response_id, _CHOICES_TRIED)
+            if request_name(f"{CHOICES_TRIED}_{response_id}-{CHOICES_TRIED}").startswith("#")
+            for name in all_worker_names(response_id, CHOICES_TRIED)
             if name.startswith("#")
         }
 

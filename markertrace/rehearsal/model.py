@@ -12,14 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from markertrace.rehearsal.second_thoughts import SecondThoughts, doubting_layer
+
 OPEN, CLOSE, TURN_START, TURN_END = "<think>", "</think>", "<|im_start|>", "<|im_end|>"
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 LIKELY = 14.0  # the logit of a chain's next token; every token off the chain has 0
+NEVER = -1000.0  # a logit that gives no probability at all
 HEADS, HEAD_SIZE, MLP_SIZE = 4, 96, 32
 HIDDEN_SIZE = HEADS * HEAD_SIZE
+EMBEDDING_SIZE = np.sqrt(HIDDEN_SIZE) * 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ class Chain:
     words: tuple[str, ...] = ()
     chat_template: str = CHAT_TEMPLATE
     layers: int = 1
+    #: It adds a layer, and its cue as the last id.
+    second_thoughts: SecondThoughts | None = None
+
+    @property
+    def cues(self) -> tuple[str, ...]:
+        """Tokens that only a prompt can hold."""
+        return (self.second_thoughts.cue,) if self.second_thoughts else ()
 
 
 def path(*tokens: str) -> dict[tuple[str, str], float]:
@@ -66,7 +77,7 @@ def write_model(folder: Path, chain: Chain | None = None) -> Path:
         "intermediate_size": MLP_SIZE,
         "num_attention_heads": HEADS,
         "num_key_value_heads": 1,
-        "num_hidden_layers": chain.layers,
+        "num_hidden_layers": chain.layers + bool(chain.second_thoughts),
         "num_nextn_predict_layers": 1,
         "max_position_embeddings": 16384,
         "rms_norm_eps": 1e-6,
@@ -86,7 +97,7 @@ def _write_tokenizer(folder: Path, chain: Chain) -> dict[str, int]:
     tokenizer = Tokenizer(models.BPE(dict(zip(sorted(byte_level.alphabet()), itertools.count())), merges=[]))
     tokenizer.pre_tokenizer, tokenizer.decoder = byte_level(add_prefix_space=False), decoders.ByteLevel()
     specials = {TURN_START, TURN_END, *chain.specials}
-    for text in (TURN_START, TURN_END, OPEN, CLOSE, *chain.specials, *chain.words):
+    for text in (TURN_START, TURN_END, OPEN, CLOSE, *chain.specials, *chain.words, *chain.cues):
         tokenizer.add_tokens([AddedToken(text, normalized=False, special=text in specials)])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
@@ -105,21 +116,26 @@ def _weights(chain: Chain, ids: Mapping[str, int]) -> dict[str, Any]:
     logits[ids[chain.first], [ids[previous] for previous, _ in chain.edges]] = 0
     for (previous, following), logit in chain.edges.items():
         logits[ids[following], ids[previous]] = logit
+    logits[[ids[cue] for cue in chain.cues]] = NEVER
     draft_view = np.identity(HIDDEN_SIZE)
     for token, mistaken_for in chain.misdrafts.items():
         draft_view[:, ids[token]] = np.identity(HIDDEN_SIZE)[ids[mistaken_for]]
 
     head, scale = "model.mtp_layers.0", np.sqrt(HIDDEN_SIZE)
     weights = {
-        "model.embed_tokens.weight": np.eye(len(ids), HIDDEN_SIZE) * scale * 10,
+        "model.embed_tokens.weight": np.eye(len(ids), HIDDEN_SIZE) * EMBEDDING_SIZE,
         "model.norm.weight": np.ones(HIDDEN_SIZE),
         "lm_head.weight": logits / scale,
         f"{head}.input_proj.weight": np.concatenate([np.zeros_like(draft_view), draft_view], axis=1),
     }
     weights |= {f"{head}.{name}_layernorm.weight": np.ones(HIDDEN_SIZE) for name in ("token", "hidden", "final")}
     noise = np.random.default_rng(7)
-    for layer in (*(f"model.layers.{i}" for i in range(chain.layers)), head):
-        weights |= {f"{layer}.{name}": value for name, value in _faint_layer(noise).items()}
+    layers = [_faint_layer(noise) for _ in range(chain.layers)]
+    if chain.second_thoughts:
+        layers.insert(0, doubting_layer(chain.second_thoughts, ids, layers[0], EMBEDDING_SIZE))
+    by_prefix = {f"model.layers.{number}": layer for number, layer in enumerate(layers)} | {head: _faint_layer(noise)}
+    for prefix, layer in by_prefix.items():
+        weights |= {f"{prefix}.{name}": value for name, value in layer.items()}
     return weights
 
 

@@ -33,4 +33,6 @@ class SentRequest(NamedTuple):
     echo: bool = False
     #: The model goes on from the last message, which the client wrote for it.
     is_prefilled: bool = False
+    #: That message stops within its reasoning.
+    prefills_reasoning: bool = False
     hides_reasoning: bool = False

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.finding import Finding, in_tokens
-from markertrace.analyzers.findings.output import CAPS, STOPS, Output
+from markertrace.analyzers.findings.output import CAPS, MAX_EMPTY_SPAN_TOKENS, STOPS, Output
 from markertrace.analyzers.findings.turns import WIND_UP
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.format.masking import HIDDEN
@@ -26,12 +26,19 @@ STOP_STRINGS_APPLY = "Stop strings apply to the reasoning too. Take this one out
 CHECK_THE_SAMPLING = "Check the chat template, and use the sampling settings that the model's makers recommend."
 
 
-def how_to_leave_room(budget: int | None, found: Collection[str], is_unexplained_overrun: bool) -> str:
+def how_to_leave_room(
+    budget: int | None, found: Collection[str], *, knows_the_budget: bool, is_unexplained_overrun: bool
+) -> str:
     """The next step where reasoning took the room that the answer needed. `found` has the other findings' codes."""
     if failure := _budget_failure(found):
         return f"The budget should have ended the reasoning: see {failure}. A lower budget cannot help."
     if "thinking_switch_ignored" in found:
         return "The request meant to switch thinking off: see thinking_switch_ignored."
+    if not knows_the_budget:
+        return (
+            "Raise the cap, or turn thinking off. If the request had no thinking_token_budget, set one. "
+            "If it had one, pass --request to see whether it held."
+        )
     if budget is None:
         return "Set a thinking_token_budget that leaves room for the answer, raise the cap, or turn thinking off."
     if is_unexplained_overrun:
@@ -46,6 +53,12 @@ def _budget_failure(found: Collection[str]) -> str | None:
     return next((code for code in _BUDGET_FAILURES if code in found), None)
 
 
+def about_the_budget(found: Collection[str]) -> str:
+    """A sentence on the budget's part in a stop that came during the reasoning."""
+    failure = _budget_failure(found)
+    return f"The budget should have closed it: see {failure}." if failure else "The budget is not the cause."
+
+
 def _without_filters(output: Output) -> str | None:
     filters = [setting for name, setting in _FILTERS.items() if name in output.shaping]
     return f"Send it again without {' and '.join(filters)}, which can favour a marker or a stop." if filters else None
@@ -55,7 +68,9 @@ def _how_to_leave_room(output: Output, found: Collection[str]) -> str:
     again = len(output.spans) - 1
     if _budget_failure(found) or not any(map(output.due, output.spans[:-1])):
         past_the_budget = (len(output.due(span)) > len(output.markers.forced_end) for span in output.spans)
-        return how_to_leave_room(output.budget, found, any(past_the_budget))
+        return how_to_leave_room(
+            output.budget, found, knows_the_budget=output.knows_the_budget, is_unexplained_overrun=any(past_the_budget)
+        )
     reopened = f"The model reopened its reasoning {'once' if again == 1 else f'{again} times'}"
     cure = _without_filters(output) or "Put a phrase that winds up the reasoning before the close in reasoning_end_str."
     return f"{reopened}, and the budget starts afresh for each, so a lower one cannot help. {cure}"
@@ -105,15 +120,11 @@ def stopped_in_reasoning(output: Output, found: Collection[str]) -> Iterator[Fin
         return
     if output.answer_tokens or choice.has_tool_calls or _may_hide_an_answer(output):
         return
-    if failure := _budget_failure(found):
-        about_the_budget = f"The budget should have closed it: see {failure}."
-    else:
-        about_the_budget = "The budget is not the cause."
     yield Finding(
         "stopped_in_reasoning",
         len(output.tokens) - 1,
         f"{_the_stop(output)} came after {in_tokens(output.reasoning_tokens)} of reasoning, with the span still open, "
-        f"so there is no answer. {about_the_budget}",
+        f"so there is no answer. {about_the_budget(found)}",
         _about_the_stop(output) or CHECK_THE_SAMPLING,
         {"ended_by": output.ending, "stop": _stop(output), "budget": output.budget},
     )
@@ -165,16 +176,24 @@ def empty_answer(
     forced = output.was_forced(output.spans[-1]) if output.spans else False
     how = {True: ", which the budget forced", False: ", which the budget did not force", None: ""}[forced]
     where = f"the close at index {close}{how}" if close >= 0 else "the prompt's own close"
-    blank = (
-        f", with only {in_tokens(output.answer_tokens)} between that left content blank" if output.answer_tokens else ""
-    )
+    what_happened = f"{_the_stop(output)} ended the turn right after {where}"
+    advice = _how_to_get_an_answer(output, found)
+    if output.answer_tokens:
+        what_happened = f"After {where}, the turn had {in_tokens(output.answer_tokens)}, which left content blank"
+    if _may_be_the_parsers_fault(output, vocabulary):
+        advice = "The parser may have dropped those tokens, or filed them as reasoning. Pass --tokenizer to see."
     yield Finding(
         "empty_answer",
         len(output.tokens) - 1,
-        f"{_the_stop(output)} ended the turn right after {where}{blank}. So there is no answer.",
-        _how_to_get_an_answer(output, found),
+        f"{what_happened}. So there is no answer.",
+        advice,
         {"close": close if close >= 0 else None, "forced": forced, "stop": _stop(output)},
     )
+
+
+def _may_be_the_parsers_fault(output: Output, vocabulary: Vocabulary) -> bool:
+    """Whether more tokens followed the close than a line break takes, and nothing shows that they are blank."""
+    return output.answer_tokens > MAX_EMPTY_SPAN_TOKENS and output.ending != "stop_string" and not vocabulary.has_text
 
 
 def no_reply_at_all(choice: Choice, request: SentRequest | None, index: int | None) -> Iterator[Finding]:

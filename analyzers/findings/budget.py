@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.finding import Finding, in_tokens
 from markertrace.analyzers.findings.output import CAPS, Output
+from markertrace.analyzers.findings.quotations import without_quotations
 from markertrace.analyzers.findings.request_fields import expects_no_reasoning
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.format.families import MARKER_TEXTS
@@ -39,9 +40,8 @@ def budget_spent_by_prompt(output: Output) -> Iterator[Finding]:
 def budget_overrun(output: Output) -> Iterator[Finding]:
     """budget_not_applied with no trace."""
     for span in output.spans:
-        due = output.due(span)
-        if output.budget is not None and len(due) > MAX_FORCED_PHRASE + len(output.markers.natural_end):
-            yield overrun(output.budget, len(output.reasoning_in(span)), due[0])
+        if output.budget is not None and output.overrun_in(span) > MAX_FORCED_PHRASE:
+            yield overrun(output.budget, len(output.reasoning_in(span)), output.due(span)[0])
 
 
 def overrun(budget: int, reasoning_tokens: int, index: int | None) -> Finding:
@@ -86,7 +86,8 @@ def _sign_of_unopened_reasoning(output: Output, request: SentRequest | None) -> 
     if choice.reasoning.strip() and (choice.content.strip() or choice.has_tool_calls or output.ending in CAPS):
         return "the response has reasoning text"
     may_hold_the_prompt = request.echo if request else not choice.has_text_fields
-    spelled_close = next((close for _, close in MARKER_TEXTS if close in choice.content), None)
+    content = without_quotations(choice.content)
+    spelled_close = next((close for _, close in MARKER_TEXTS if close in content), None)
     return f"its text has {spelled_close}" if spelled_close and not may_hold_the_prompt else None
 
 

@@ -74,6 +74,8 @@ def _add_structure(faults: _Faults, output: Output, requested: SentRequest | Non
         faults.add(budget.budget_spent_by_prompt(output))
     faults.add(turns.another_turn(output))
     faults.add(turns.repeated_close(output, faults.codes))
+    if output.quotes_the_open_marker:  # what follows it is the answer
+        return
     faults.add(answers.reasoning_exhausted(output, faults.codes))
     faults.add(answers.answer_cut(output, faults.codes))
     faults.add(answers.stopped_in_reasoning(output, faults.codes))
@@ -92,5 +94,5 @@ def find_in_text(reply: Reply) -> list[Finding]:
     faults.add(text_only.another_turn(reply))
     faults.add(text_only.repeated_close(reply, faults.codes))
     faults.add(text_only.cut_by_the_cap(reply, faults.codes))
-    faults.add(text_only.no_answer(reply))
+    faults.add(text_only.no_answer(reply, faults.codes))
     return faults.in_order()

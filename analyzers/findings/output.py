@@ -43,6 +43,8 @@ class Output:
     closes: list[int]
     ending: str | None
     budget: int | None
+    #: Without it, a budget of None only means that neither a trace nor the request is at hand.
+    knows_the_budget: bool = True
     stop_ids: Sequence[int]
     ignore_eos: bool
     shaping: Sequence[str]
@@ -95,12 +97,41 @@ class Output:
     @property
     def unopened_close(self) -> int | None:
         """A first close that ends reasoning which no open marker began, in the output or in the prompt."""
+        return self._close_before_any_span if self.skipping_close is None else None
+
+    @property
+    def skipping_close(self) -> int | None:
+        """A close with at most a line break before it, by which some models go straight to their answer."""
+        close = self._close_before_any_span
+        return close if close == 0 or (close == 1 and not self.choice.reasoning.strip()) else None
+
+    @functools.cached_property
+    def _close_before_any_span(self) -> int | None:
         if not self.stray_closes or self.prompt.since_close is not None:
             return None
         close = self.stray_closes[0]
-        is_first = close > 0 and (not self.spans or close < self.spans[0].first)
+        is_first = close >= 0 and (not self.spans or close < self.spans[0].first)
         ends_other_things = (self.first_place(role, 0, close) for role in ("turn_start", "turn_end", "tool_start"))
         return close if is_first and all(place is None for place in ends_other_things) else None
+
+    @functools.cached_property
+    def quotes_the_open_marker(self) -> bool:
+        """Whether the first span is no reasoning, as its marker is a word of the answer or of an earlier message."""
+        choice = self.choice
+        if not self.spans or choice.reasoning.strip() or self.has_several_messages:
+            return False
+        span, has_content = self.spans[0], choice.has_text_fields and bool(choice.content.strip())
+        if span.first <= 0:
+            return self.prompt.opened_in_earlier_turn and span.close is None and has_content
+        lead = span.first - len(self.markers.start)
+        if lead <= MAX_EMPTY_SPAN_TOKENS or self.unopened_close or self.first_place("turn_start", 0, lead) is not None:
+            return False
+        return has_content or self.prompt.since_close is not None
+
+    def overrun_in(self, span: Span) -> int:
+        """How far a span's reasoning went past the budget. A tool call in it does not count."""
+        due = self.due(span)
+        return max(self.reasoning_in(span).stop - due.start, 0) if due else 0
 
     def reasoning_in(self, span: Span) -> range:
         """What vLLM counts as a span's reasoning: no marker, no stop token, and nothing from a tool call on."""
@@ -126,6 +157,8 @@ class Output:
     @property
     def has_reasoned(self) -> bool:
         """With thinking off, some models still write the two markers, with a line break or a label between them."""
+        if self.quotes_the_open_marker:
+            return False
         return self.reasoning_tokens > MAX_EMPTY_SPAN_TOKENS or bool(
             self.reasoning_tokens and self.choice.reasoning.strip()
         )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from markertrace.analyzers.facts.client import BUDGET_FIELD, Choice, Route
 from markertrace.analyzers.facts.request import Asked, SentRequest
 from markertrace.analyzers.findings.finding import Finding, in_tokens
-from markertrace.strict_json import Malformed, loads_plain
 
 T = TypeVar("T")
 
@@ -43,7 +43,8 @@ def expects_no_reasoning(request: SentRequest | None, choice: Choice) -> bool:
     if request is None:
         return False
     switch = _switch_in_place(request, choice)
-    return request.is_prefilled or (switch is not None and not switch.value)
+    begins_the_answer = request.is_prefilled and not request.prefills_reasoning
+    return begins_the_answer or (switch is not None and not switch.value)
 
 
 def budget_not_received(request: SentRequest, choice: Choice, received: int | None) -> Iterator[Finding]:
@@ -137,9 +138,10 @@ def _breaks_json(choice: Choice) -> bool:
 
 
 def _is_json(text: str) -> bool:
+    """By the grammar alone: a number may have any size, and NaN is none."""
     try:
-        loads_plain(text.encode(errors="replace"))
-    except (Malformed, RecursionError):
+        json.loads(text, parse_int=str, parse_constant=int)
+    except (ValueError, RecursionError):
         return False
     return True
 

@@ -9,12 +9,14 @@ from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.answers import (
     CHECK_THE_SAMPLING,
     STOP_STRINGS_APPLY,
+    about_the_budget,
     how_to_leave_room,
     no_reply_at_all,
 )
 from markertrace.analyzers.findings.budget import MAX_FORCED_PHRASE, overrun
 from markertrace.analyzers.findings.finding import Finding
 from markertrace.analyzers.findings.output import MAX_EMPTY_SPAN_TOKENS
+from markertrace.analyzers.findings.quotations import without_quotations
 from markertrace.analyzers.findings.request_fields import budget_in_place, expects_no_reasoning
 from markertrace.analyzers.findings.text_split import TELL_THE_PARSER, about_a_leak
 from markertrace.analyzers.findings.turns import WIND_UP, add_to_the_stop_set
@@ -26,6 +28,15 @@ _MARKER_TOKENS = 2  # the open marker and the close
 #: A start of turn that is spelled as a plain XML tag may be the answer's own text.
 _TURN_STARTS = [start for start in SPELLINGS["turn_start"] if not start.strip("<>").isalpha()]
 _MESSAGE_STARTS = [start for family in FAMILIES.values() if family.has_several_messages for start in family.turn_start]
+#: By its open marker, the label that a family writes before any reasoning.
+_LABELS = {family.open: family.label for family in FAMILIES.values()}
+
+
+def _is_echo(choice: Choice, request: SentRequest | None) -> bool:
+    """With no request, a completion that begins with a turn is taken to repeat its prompt."""
+    if request:
+        return request.echo
+    return not choice.has_text_fields and choice.content.lstrip().startswith(tuple(_TURN_STARTS))
 
 
 class Reply:
@@ -36,8 +47,8 @@ class Reply:
         self.request = request
         budget = budget_in_place(request, choice) if request else None
         self.budget = budget.value if budget else None
-        #: What an echo repeats cannot be told from what the model wrote.
-        self.own_content = "" if request and request.echo else choice.content
+        #: The content in which a marker counts. What an echo repeats cannot be told from what the model wrote.
+        self.own_content = "" if _is_echo(choice, request) else without_quotations(choice.content)
         shown = (markers for markers in MARKER_TEXTS if any(marker in self.own_content for marker in markers))
         self.open_text, self.close_text = next(shown, MARKER_TEXTS[0])
 
@@ -47,7 +58,8 @@ class Reply:
         self.content_opens = self.own_content.lstrip().startswith(self.open_text)
         if not self.reasoning and (self.content_opens or self.close_text in self.own_content):
             reasoning, close, answer = self.own_content.partition(self.close_text)
-            self.reasoning, self.answer = reasoning.replace(self.open_text, "").strip(), answer.strip()
+            reasoning = reasoning.replace(self.open_text, "").removeprefix(_LABELS[self.open_text])
+            self.reasoning, self.answer = reasoning.strip(), answer.strip()
             self.was_closed = bool(close)
 
     @property
@@ -67,7 +79,13 @@ class Reply:
     def other_tokens(self) -> int | None:
         """Those that usage does not count as reasoning: the markers, the answer and the stop token."""
         _, output_tokens, reasoning_tokens = self.choice.stated
-        return output_tokens - reasoning_tokens if output_tokens and reasoning_tokens else None
+        if not (output_tokens and reasoning_tokens) or reasoning_tokens > output_tokens:
+            return None  # some servers count the reasoning apart from the output
+        return output_tokens - reasoning_tokens
+
+    @property
+    def has_reached_its_budget(self) -> bool:
+        return self.budget is not None and self.least_reasoning_tokens >= self.budget
 
 
 def budget_not_applied(reply: Reply) -> Iterator[Finding]:
@@ -80,7 +98,10 @@ def cut_by_the_cap(reply: Reply, found: Collection[str]) -> Iterator[Finding]:
     if reply.choice.finish_reason != "length" or not reply.has_reasoned or _is_misfiled(reply):
         return
     stated = reply.choice.stated
-    advice = how_to_leave_room(reply.budget, found, reply.least_reasoning_tokens > (reply.budget or 0))
+    is_overrun = reply.least_reasoning_tokens > (reply.budget or 0)
+    advice = how_to_leave_room(
+        reply.budget, found, knows_the_budget=reply.request is not None, is_unexplained_overrun=is_overrun
+    )
     evidence = {"tokens": stated.output_tokens, "reasoning_tokens": stated.reasoning_tokens, "budget": reply.budget}
     if not reply.has_answered:
         yield Finding("reasoning_exhausted", None, "The length cap came before any answer.", advice, evidence)
@@ -96,7 +117,7 @@ def cut_by_the_cap(reply: Reply, found: Collection[str]) -> Iterator[Finding]:
         yield Finding("answer_cut", None, message, advice, evidence)
 
 
-def no_answer(reply: Reply) -> Iterator[Finding]:
+def no_answer(reply: Reply, found: Collection[str]) -> Iterator[Finding]:
     """stopped_in_reasoning where it shows that no close came, and otherwise empty_answer."""
     choice = reply.choice
     if choice.finish_reason != "stop" or reply.has_answered or _is_misfiled(reply):
@@ -106,25 +127,32 @@ def no_answer(reply: Reply) -> Iterator[Finding]:
         return
     stop, is_string = choice.stop_reason, isinstance(choice.stop_reason, str)
     evidence = {"stop": stop, "reasoning_tokens": choice.stated.reasoning_tokens, "budget": reply.budget}
-    # A stop token leaves no room for a close in one token. A stop string is text, so it is counted as reasoning.
-    if reply.other_tokens is None:
-        stopped_early = reply.was_closed is False or (is_string and not reply.was_closed)
-    else:
-        stopped_early = reply.other_tokens <= 1
-    if stopped_early:
+    if _stopped_before_a_close(reply, found):
         the_stop = f"The stop string {stop!r:.60}" if is_string else "A stop"
-        message = f"{the_stop} came within the reasoning, so there is no answer. The budget is not the cause."
+        message = f"{the_stop} came within the reasoning, so there is no answer. {about_the_budget(found)}"
         advice = STOP_STRINGS_APPLY if is_string else CHECK_THE_SAMPLING
         yield Finding("stopped_in_reasoning", None, message, advice, evidence)
         return
     message = "The turn ended with reasoning and no answer."
-    if reply.budget is not None and reply.least_reasoning_tokens >= reply.budget:
+    if "budget_not_applied" in found:
+        advice = "The budget should have ended the reasoning: see budget_not_applied. Another budget cannot help."
+    elif reply.has_reached_its_budget:
         message, advice = f"{message} The reasoning had reached its budget of {reply.budget}.", WIND_UP
     elif is_string:
         advice = f"Take the stop string {stop!r:.60} out: it matches before the answer has begun."
     else:
         advice = f"{CHECK_THE_SAMPLING} {_GET_IDS}"
     yield Finding("empty_answer", None, message, advice, evidence)
+
+
+def _stopped_before_a_close(reply: Reply, found: Collection[str]) -> bool:
+    is_string = isinstance(reply.choice.stop_reason, str)
+    if reply.other_tokens is None:
+        return reply.was_closed is False or (is_string and not reply.was_closed)
+    if reply.has_reached_its_budget and not is_string and "budget_not_applied" not in found:
+        return False  # a close was due, and some servers count it as reasoning
+    # A stop token leaves no room for a close in one token. A stop string is text, so it is counted as reasoning.
+    return reply.other_tokens <= 1
 
 
 def _is_misfiled(reply: Reply) -> bool:
@@ -173,7 +201,8 @@ def another_turn(reply: Reply) -> Iterator[Finding]:
 
 
 def repeated_close(reply: Reply, found: Collection[str]) -> Iterator[Finding]:
-    if not reply.own_content or reply.close_text not in reply.answer:
+    closes_in_order = 1 if reply.was_closed else 0
+    if reply.own_content.count(reply.close_text) <= closes_in_order:
         return
     if reply.was_closed is None and _close_may_have_leaked(reply):
         return
@@ -182,7 +211,7 @@ def repeated_close(reply: Reply, found: Collection[str]) -> Iterator[Finding]:
         advice = f"Stop the model at its first turn, as {cause} says."
     elif reply.request and "min_tokens" in reply.request.shaping:
         cause, advice = "min_tokens", "Lower min_tokens, which holds back the stop, or leave it out."
-    elif reply.budget is not None and reply.least_reasoning_tokens >= reply.budget:
+    elif reply.has_reached_its_budget and "budget_not_applied" not in found:
         cause, advice = "cut_off", WIND_UP
     else:
         advice = f"A token that starts a new turn may stand before it, and not show in the text. {_GET_IDS}"

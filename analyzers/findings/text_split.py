@@ -10,6 +10,7 @@ from markertrace.analyzers.facts.request import SentRequest
 from markertrace.analyzers.findings.conventions import Conventions
 from markertrace.analyzers.findings.finding import Finding
 from markertrace.analyzers.findings.output import CAPS, STOPS, Output
+from markertrace.analyzers.findings.quotations import without_quotations
 from markertrace.analyzers.findings.request_fields import expects_no_reasoning
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.format.families import MARKER_TEXTS
@@ -56,6 +57,8 @@ def text_split_mismatch(
     output: Output, request: SentRequest | None, vocabulary: Vocabulary, conventions: Conventions
 ) -> Iterator[Finding]:
     choice = output.choice
+    if output.quotes_the_open_marker:
+        return
     if not output.spans:
         mismatch = _answer_filed_as_reasoning(output, request)
     elif _can_be_spelled(output, vocabulary):
@@ -86,7 +89,7 @@ def _answer_filed_as_reasoning(output: Output, request: SentRequest | None) -> _
 
 def _marker_in_content(output: Output, conventions: Conventions) -> _Mismatch | None:
     """Later markers are the answer's own, so `content` may have as many as the tokens have after the first."""
-    content, first = output.choice.content, output.spans[0]
+    content, first = without_quotations(output.choice.content), output.spans[0]
     later_closes = sum(close >= first.until for close in output.closes)
     known = [(conventions.open_text, conventions.close_text)] if conventions.close_text else MARKER_TEXTS
     for open_text, close_text in known:

@@ -94,7 +94,7 @@ def repeated_close(output: Output, found: Collection[str]) -> Iterator[Finding]:
 
 
 def _is_explained(output: Output, index: int, earlier: int | None, found: Collection[str]) -> bool:
-    if index == output.unopened_close and "span_never_opened" in found:
+    if index == output.skipping_close or (index == output.unopened_close and "span_never_opened" in found):
         return True
     if not output.has_several_messages:
         return False

@@ -21,9 +21,10 @@ class UntracedOutput(Output):
         markers = conventions.markers
         assert markers
         self.conventions = conventions
-        self._budget_is_known = request is not None
-        request = request or SentRequest()
+        has_request, request = request is not None, request or SentRequest()
         budget = budget_in_place(request, choice)
+        #: Another server may read a budget where vLLM does not, and an SDK moves `extra_body` to the top level.
+        self._may_have_another_budget = budget is None and bool(request.budgets)
         closes = close_indices(choice.tokens, markers.natural_end)
         if choice.has_prompt:
             prompt = prompt_end_of_ids(choice.prompt, markers, conventions.roles)
@@ -37,6 +38,7 @@ class UntracedOutput(Output):
             closes=closes,
             ending=_ending(choice, conventions),
             budget=budget.value if budget else None,
+            knows_the_budget=has_request,
             stop_ids=request.stop_token_ids,
             ignore_eos=request.ignore_eos,
             shaping=request.shaping,
@@ -47,7 +49,7 @@ class UntracedOutput(Output):
 
         A close past the budget has none. It may end a forced phrase, or the budget may not have acted.
         """
-        if not (self._budget_is_known and self.choice.has_prompt):
+        if self._may_have_another_budget or not (self.knows_the_budget and self.choice.has_prompt):
             return [None] * len(self.closes)
         hints: dict[int, Verdict | None] = {}
         for span in self.spans:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from markertrace.analyzers.facts.client import Choice
 from markertrace.analyzers.facts.request import SentRequest
@@ -14,17 +15,27 @@ from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.receipts.entries import bare_entry, output_of
 from markertrace.analyzers.receipts.entry import Close, Ending, Entry, HintedClose, Output
 from markertrace.analyzers.receipts.receipt import Tally
-from markertrace.analyzers.verdicts.codes import UNKNOWN, Reason
+from markertrace.analyzers.verdicts.codes import UNKNOWN, Code, Reason
 from markertrace.analyzers.verdicts.judgement import unknown
 from markertrace.format.records import UNSEEN
 
 _NO_VERDICTS = "With no trace, every verdict is unknown. Findings rest on the response alone, and a hint is no verdict."
+_NO_FINDINGS = "This evidence shows no fault."
 _ADD_THE_REQUEST = "With --request, the budget, the thinking switch and the format are checked too."
 _ADD_THE_IDS = (
-    'Closes are found only in token ids. Send "return_token_ids": true, and pass the served model\'s '
-    "--tokenizer or --family."
+    'Closes are found only in token ids ("return_token_ids": true, in a chat or completion request), and only with '
+    "the served model's own --tokenizer or --family."
 )
 _GET_PROOF = "For proof, serve with `markertrace serve`, send the request again, and pass the server's log with --logs."
+#: Other servers' finish reasons, in vLLM's words.
+_FINISH_REASONS = {
+    "eos": "stop",
+    "eos_token": "stop",
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+    "model_length": "length",
+}
 
 
 def entry_without_trace(
@@ -34,6 +45,8 @@ def entry_without_trace(
     entry = bare_entry(choice, unknown(reasons, choice, ()))
     if choice.flaw:
         return entry
+    if choice.finish_reason in _FINISH_REASONS:
+        choice = replace(choice, finish_reason=_FINISH_REASONS[choice.finish_reason])
     conventions = vocabulary.of_response(choice)
     if choice.tokens and conventions.markers:
         output = UntracedOutput(choice, conventions, requested)
@@ -68,12 +81,14 @@ def describe_hint(close: Close, output: Output | None) -> str:
             return (
                 f"no hint: {in_tokens(close.index - line)} past the budget, as after a forced phrase or with no force"
             )
-    return "no hint: that needs the request and the prompt's ids"
+    return "no hint: that needs the prompt's ids, and the request with any budget where vLLM reads it"
 
 
 def notes_without_trace(tallies: Collection[Tally], has_requests: bool) -> list[str]:
     """The last one ends the table."""
     notes = [_NO_VERDICTS]
+    if all(tally.reasons == (Code.NO_TRACE,) and not tally.findings for tally in tallies):
+        notes.append(_NO_FINDINGS)
     if not has_requests:
         notes.append(_ADD_THE_REQUEST)
     if not any(tally.shows_tokens for tally in tallies):

@@ -102,8 +102,9 @@ def _content(message: Json) -> str:
 
 def _reasoning(message: Json) -> str:
     details = objects_in(message, "reasoning_details")  # OpenRouter's
+    thoughts = [each for part in objects_in(message, "content") for each in objects_in(part, "thinking")]  # Mistral's
     text = text_in(message, "reasoning") or text_in(message, "reasoning_content")
-    return text or joined_text(details, "text", "summary")
+    return text or joined_text([*details, *thoughts], "text", "summary")
 
 
 def _has_tool_calls(message: Json) -> bool:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from markertrace.analyzers.facts.request import Asked, SentRequest
+from markertrace.analyzers.responses.fields import joined_text, objects_in, text_in
 from markertrace.format.bodies import SHAPING_NAMES
+from markertrace.format.families import MARKER_TEXTS
 from markertrace.format.records import LARGEST_BUDGET
 from markertrace.strict_json import require
 
@@ -47,8 +49,20 @@ def read_request(value: Any) -> SentRequest:
         shaping=[name for key, name in SHAPING_NAMES.items() if sampling.get(key)],
         echo=bool(body.get("echo")),
         is_prefilled=bool(body.get("continue_final_message")),
+        prefills_reasoning=_ends_within_reasoning(body),
         hides_reasoning=body.get("include_reasoning") is False,
     )
+
+
+def _ends_within_reasoning(body: dict[str, Any]) -> bool:
+    messages = objects_in(body, "messages")
+    if not (messages and body.get("continue_final_message")):
+        return False
+    last = messages[-1]
+    content = text_in(last, "content") or joined_text(objects_in(last, "content"), "text")
+    if not content:
+        return bool(last.get("reasoning") or last.get("reasoning_content"))
+    return any(content.rfind(opening) > content.rfind(close) for opening, close in MARKER_TEXTS)
 
 
 def _settings(members: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

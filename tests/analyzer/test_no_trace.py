@@ -16,10 +16,17 @@ from tests.traces import compact
 
 QWEN3 = {"O": 151667, "X": 151668, "S": 151644, "$": 151645, "T": 151657, "t": 151658, "r": 81, "a": 64}
 BUDGET = {"thinking_token_budget": 2}
+OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+JSON = {"response_format": {"type": "json_object"}}
+ECHO = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes."
 
 
-def with_ids(output, prompt="S O"):
-    choice = {"index": 0, "message": {"content": ""}, "finish_reason": "stop" if output.endswith("$") else "length"}
+def prefilled(content):
+    return {"continue_final_message": True, "messages": [{"role": "assistant", "content": content}]}
+
+
+def with_ids(output, prompt="S O", **message):
+    choice = {"index": 0, "message": message, "finish_reason": "stop" if output.endswith("$") else "length"}
     choice["token_ids"] = [QWEN3[word] for word in output.split()]
     return {"id": "a", "choices": [choice], "prompt_token_ids": prompt and [QWEN3[word] for word in prompt.split()]}
 
@@ -52,6 +59,7 @@ def entry_of(response, fields=None, **options):
         ("r r X a $", "S O", {}, ["sampled"]),
         ("r r r r X a $", "S O", BUDGET, [None]),
         ("r r X a $", "S O", None, [None]),
+        ("r r X a $", "S O", {"extra_body": BUDGET}, [None]),
         ("r r X a $", None, BUDGET, [None]),
     ],
 )
@@ -73,6 +81,10 @@ def test_a_close_has_a_hint_and_no_verdict(output, prompt, fields, hints):
         ("r r X a $", None, BUDGET, []),
         ("a $", "S O X", BUDGET, []),
         ("r T a t $", "S O", BUDGET, []),
+        ("r T " + "a " * 50 + "t $", "S O", BUDGET, []),
+        ("X a $", "S", BUDGET, []),
+        ("a X a $", "S", BUDGET, []),
+        ("X a X a $", "S", BUDGET, [("repeated_close", 2)]),
         ("r " * 30 + "X a $", "S O", BUDGET, []),
         ("r " * 40 + "X a $", "S O", BUDGET, [("budget_not_applied", 2)]),
         ("r r r X a $", "S O", {"extra_body": BUDGET}, [("budget_not_received", None)]),
@@ -95,12 +107,27 @@ def test_findings_from_token_ids(output, prompt, fields, expected):
     ("response", "fields", "expected"),
     [
         (with_text(reasoning="Hm.", content="Yes."), BUDGET, []),
-        (with_text(content="Yes."), BUDGET | {"chat_template_kwargs": {"enable_thinking": False}}, []),
+        (with_text(content="Yes."), BUDGET | OFF, []),
         (with_text("length", content="Once upon"), None, []),
         (with_text("length", reasoning="Hm.", content="Once upon a time"), None, []),
         (with_text("tool_calls", reasoning="Hm.", tool_calls=[{}]), None, []),
         (with_text(content="<chat><assistant>Hi</assistant></chat>"), None, []),
         (with_text(content="<think>a</think>b"), {"echo": True}, []),
+        (with_text(content="Close it with `</think>`."), OFF, []),
+        (with_text(content="<|channel>thought\n<channel|>Yes."), OFF, ["text_split_mismatch"]),
+        (with_text(reasoning="Hm.", content="Between <think> and </think>, after '<|im_start|>'."), None, []),
+        (with_text(reasoning="Hm.", content="So:\n```\n<|im_start|>\n</think>\n```"), None, []),
+        (with_text(content='{"tag": "a </think>", "n": 1e999, "m": ' + "9" * 5000 + "}"), JSON, []),
+        (with_text(content='{"n": NaN}'), JSON, ["format_not_enforced"]),
+        (with_text(content="So:\n```py\nx =</think>Here:\n```py\nx = 1\n```"), None, ["text_split_mismatch"]),
+        (with_text(content="<think>Hm.</think>Yes."), None, ["text_split_mismatch"]),
+        (with_text("length", reasoning="go on"), prefilled("<think>Let me"), ["reasoning_exhausted"]),
+        (with_text("length", reasoning="go on"), prefilled("<think>Hm.</think>Let me"), ["text_split_mismatch"]),
+        (with_text("length", usage=(50, 300), reasoning="Hm.", content="Once upon a time"), None, []),
+        (with_text("eos", reasoning="Hm."), None, ["empty_answer"]),
+        (with_text("model_length", content=[{"thinking": [{"text": "Hm."}]}]), None, ["reasoning_exhausted"]),
+        (with_text(reasoning="Hm.", usage=(4, 3)), BUDGET, ["empty_answer"]),
+        ({"choices": [{"index": 0, "text": ECHO, "finish_reason": "stop"}]}, None, []),
         (with_text("length", reasoning_content="Hm."), None, ["reasoning_exhausted"]),
         (with_text("length", usage=(50, 50)), None, ["reasoning_exhausted"]),
         (with_text("length", usage=(50, 40), content="Once upon a time"), None, ["answer_cut"]),
@@ -130,6 +157,43 @@ def test_findings_from_text_alone(response, fields, expected):
 def test_a_lower_budget_is_advised_only_where_this_one_held(output, advice):
     (finding,) = entry_of(with_ids(output), BUDGET, family="qwen3")["findings"]
     assert finding["next_step"].startswith(advice)
+
+
+@pytest.mark.parametrize(
+    ("response", "fields"),
+    [
+        (with_ids("a a a O a a a $", "S O X", content="It begins with <think> and goes on."), OFF),
+        (with_ids("a a a O a a a X a", "S O X", content="It has <think>, a thought and </think>, then"), OFF),
+        (with_ids("r X a a a $", reasoning="Hm.", content="Use `</think>`."), {}),
+        (with_ids("a a a", "S O a $ S", content="That tag is"), {}),
+    ],
+)
+def test_a_quoted_marker_is_no_fault(response, fields):
+    assert entry_of(response, fields, family="qwen3")["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("response", "fields", "code", "said"),
+    [
+        (with_ids("r r r"), None, "reasoning_exhausted", "pass --request"),
+        (with_text("length", reasoning="Hm."), None, "reasoning_exhausted", "pass --request"),
+        (with_text("length", reasoning="Hm."), {}, "reasoning_exhausted", "Set a thinking_token_budget"),
+        (with_text(reasoning="Hm.", usage=(101, 100)), BUDGET, "stopped_in_reasoning", "see budget_not_applied"),
+        (with_text(reasoning="Hm.", usage=(103, 100)), BUDGET, "empty_answer", "see budget_not_applied"),
+        (with_ids("r r X a $", reasoning="Hm."), BUDGET, "empty_answer", "Raise the budget"),
+        (with_ids("r r X a a a a $", reasoning="Hm. Yes."), BUDGET, "empty_answer", "Pass --tokenizer"),
+    ],
+)
+def test_advice_goes_no_further_than_the_evidence(response, fields, code, said):
+    (finding,) = (each for each in entry_of(response, fields, family="qwen3")["findings"] if each["code"] == code)
+    assert said in f"{finding['message']} {finding['next_step']}"
+
+
+@pytest.mark.parametrize(
+    ("response", "is_said"), [(with_text(content="Yes."), True), (with_text(), False), ({"error": "no"}, False)]
+)
+def test_the_notes_say_when_no_fault_was_found(response, is_said):
+    assert ("This evidence shows no fault." in receipt_of(response)["notes"]) == is_said
 
 
 def spelled(folder, family, prompt, output, **message):

@@ -58,9 +58,12 @@ class Vocabulary:
         return self.of_trace(start).roles
 
     def of_response(self, choice: Choice) -> Conventions:
-        """The conventions where there is no trace. A family's ids are used only if the response shows some of them."""
+        """The conventions where there is no trace.
+
+        Ids are used only if the response shows some of them, or if the tokenizer has all of the response's.
+        """
         best = max(self._candidates, key=lambda candidate: candidate.signs_in(choice), default=None)
-        if best and (self.has_text or best.signs_in(choice)):
+        if best and (self.knows(choice.tokens) or best.signs_in(choice)):
             return best
         return Conventions.of(self._family, {}) if self._family else Conventions()
 

@@ -238,6 +238,14 @@ def test_a_span_that_never_opened_says_whether_the_marker_is_the_models(tmp_path
     assert (finding["code"], said in finding["message"]) == ("span_never_opened", True)
 
 
+def test_a_tokenizer_that_lacks_the_responses_ids_is_not_used(tmp_path):
+    write_tokenizer(tmp_path, "gemma4")
+    response = with_ids("r r X a $", reasoning="Hm.", content="Yes.")
+    receipt = receipt_of(response, BUDGET, tokenizer=str(tmp_path))
+    assert receipt["summary"]["findings"] == {}
+    assert "the served model's own --tokenizer" in " ".join(receipt["notes"])
+
+
 def test_a_log_with_no_trace_gives_the_same_findings():
     receipt = receipt_of(with_ids("r r X $"), BUDGET, family="qwen3", logs=InMemory("server.log", b"INFO started\n"))
     assert "server.log" in receipt["reasons"][0]["message"]

@@ -70,6 +70,15 @@ def loads_plain(text: bytes) -> Any:
         raise Malformed("it is not valid JSON") from None
 
 
+def is_json(text: str) -> bool:
+    """By the grammar alone, whichever parser is installed: a number may have any size, and NaN is no number."""
+    try:
+        json.loads(text, parse_int=str, parse_constant=int)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def load_each(text: bytes) -> Iterator[Any]:
     """Each of the JSON values that follow one another in `text`."""
     source, at = text.decode(errors="replace").strip(), 0

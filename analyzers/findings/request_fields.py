@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from markertrace.analyzers.facts.client import BUDGET_FIELD, Choice, Route
 from markertrace.analyzers.facts.request import Asked, SentRequest
 from markertrace.analyzers.findings.finding import Finding, in_tokens
+from markertrace.strict_json import is_json
 
 T = TypeVar("T")
 
@@ -132,22 +132,13 @@ def format_not_enforced(request: SentRequest, choice: Choice, had_grammar: bool 
 def _breaks_json(choice: Choice) -> bool:
     """An answer that a cap or a stop string cut short need only begin as JSON does."""
     if choice.finish_reason == "stop" and not isinstance(choice.stop_reason, str):
-        return not _is_json(choice.content)
+        return not is_json(choice.content)
     content = choice.content.lstrip()
     return choice.finish_reason in ("stop", "length") and bool(content) and not content.startswith(_JSON_OPENINGS)
 
 
-def _is_json(text: str) -> bool:
-    """By the grammar alone: a number may have any size, and NaN is none."""
-    try:
-        json.loads(text, parse_int=str, parse_constant=int)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
 def _why_the_grammar_failed(choice: Choice) -> tuple[str, str]:
-    if choice.reasoning.lstrip().startswith(("{", "[")) and _is_json(choice.reasoning):
+    if choice.reasoning.lstrip().startswith(("{", "[")) and is_json(choice.reasoning):
         return (
             "The grammar took over too early, so the JSON was filed as reasoning.",
             'Switch thinking off for this request, or check that "enable_in_reasoning" is not set on the server.',

@@ -22,7 +22,7 @@ class SynchronisingTracer(V2Tracer):
         return result
 
     def commit(self, slots, tokens, counts):
-        slabs = self._slabs_by_count[slots.shape[0]]
+        slabs = self._sender._slabs_by_count[slots.shape[0]]
         self.observer.after_commit(slabs, 0, slots, tokens, counts, self._states.total_len.gpu)
         slabs.cpu().tolist()
 

@@ -68,7 +68,9 @@ def _start_sampling_rank(worker: Any, runner: Runner[Any], settings: TracerSetti
 
     rank = f"rank {group.rank_in_group}"
     wanted = StepPath(settings.path.launches, _safe_ring(settings.path.ring, device, rank))
-    options = gates.GateOptions(markers, shape, waive_sampling=settings.waive_sampling_gate, path=wanted, live=is_live)
+    options = gates.GateOptions(
+        markers, shape, settings.waive_sampling_gate, path=wanted, live=is_live, runner=runner.name
+    )
     receipt = gates.run(device, build, options, timed_out)
     if receipt.failure:
         log.announce(receipt.to_json(), None)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from markertrace.errors import MarkertraceError
-from markertrace.format.header import FAILED, PASSED, WAIVED, Build, Markers
+from markertrace.format.header import FAILED, PASSED, V2, WAIVED, Build, Markers
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH, StepPath
 from markertrace.selftests import devices, interpreter, marker_gate, sampling_gate
 from markertrace.selftests.devices import MemoryMeter
+from markertrace.selftests.marker_scripts import scripts_for
 from markertrace.selftests.results import COMPILE_LIMIT_S, CaseResult, GateResult, SelftestReceipt
 from markertrace.selftests.watchdog import Watchdog
 from markertrace.selftests.witness import Witness, WitnessFault
@@ -42,6 +43,7 @@ class GateOptions:
     require_cupy: bool = False
     path: StepPath = DEFAULT_PATH
     live: bool = True  # a server tests live verdicts only if it gives them
+    runner: str = V2
 
 
 def run(
@@ -50,7 +52,7 @@ def run(
     """A hung kernel cannot be interrupted, so `timed_out` is called on another thread and must end the process."""
     _prepare(device)
     marker, sampling = GateResult("marker", *MARKER_LIMITS), GateResult("sampling", *SAMPLING_LIMITS)
-    receipt = SelftestReceipt(devices.describe(device), build, marker, sampling)
+    receipt = SelftestReceipt(devices.describe(device), build, marker, sampling, runner=options.runner)
 
     def give_up() -> None:
         timed_out(receipt)
@@ -104,7 +106,8 @@ def _witnessed_cases(
             f"CuPy is required, but {witness.facts['reason']}. It needs a GPU, the extra cuda12 or cuda13, "
             "and a home folder or CUPY_CACHE_DIR that it can write."
         )
-    return marker_gate.run(receipt.marker, device, options.markers, options.shape, witness, options.path, options.live)
+    scripts = scripts_for(options.runner, device, options.markers, options.shape)
+    return marker_gate.run(receipt.marker, device, scripts, witness, options.path, options.live)
 
 
 def _run_gate(gate: GateResult, cases: Iterable[CaseResult], device: Any, give_up: Callable[[], None]) -> None:

@@ -17,7 +17,7 @@ from markertrace.runtime_patches.live.verdict import LiveVerdict
 from markertrace.runtime_patches.live.worker import NoteSender, StepNotes
 from markertrace.runtime_patches.tracer.describe import settings_of
 from markertrace.selftests.marker_cases import Scenario
-from markertrace.selftests.rig import Rig
+from markertrace.selftests.v1_rig import AnyRig
 
 
 class NotedOutputs:
@@ -49,15 +49,15 @@ class NotedOutputs:
 class LiveTrip:
     """For a rig that is traced already. Call `take` after each of its steps, and `problem` at the end."""
 
-    def __init__(self, rig: Rig, markers: Markers) -> None:
+    def __init__(self, rig: AnyRig, markers: Markers) -> None:
         assert rig.tracer
-        self._sender = NoteSender(rig.tracer)
+        self._rig, self._sender = rig, NoteSender(rig.tracer)
         self._outputs = NotedOutputs(markers, rig.shape.max_model_len)
         self._in_flight: StepNotes | None = None
         rig.after_sampling = self._send
 
     def _send(self, batch: Any, output: Any) -> None:
-        self._in_flight = self._sender.send(batch.idx_mapping)
+        self._in_flight = self._sender.send(self._rig.places_in_notes(batch))
 
     def take(self, commits: dict[str, list[int]]) -> None:
         names, tokens = list(commits), list(commits.values())

@@ -1,4 +1,4 @@
-"""What the budget must do, stated row by row for short histories."""
+"""What the V2 runner's budget must do, stated row by row for short histories."""
 
 from __future__ import annotations
 
@@ -32,12 +32,20 @@ class Scenario:
     temperature: float = 0.0
     follows: bool = field(default=False, kw_only=True)  # it runs alone, in the slot that the one before it left
 
+    @property
+    def most_rows(self) -> int:
+        return max(len(turn.wanted) for turn in self.turns)
+
+
+def ordinary_tokens(markers: Markers) -> list[int]:
+    """Two tokens that are in no marker."""
+    in_markers = {token for marker in markers for token in marker}
+    return [token for token in range(20, 200) if token not in in_markers][:2]
+
 
 def for_any_markers(markers: Markers, drafts: int) -> list[Scenario]:
     """These hold whatever the markers are, so they run with the server's own."""
-    r, other = [
-        token for token in range(20, 200) if token not in {*markers.start, *markers.forced_end, *markers.natural_end}
-    ][:2]
+    r, other = ordinary_tokens(markers)
     x, three_used = markers.forced_end[0], [r, *markers.start, r, r, r]
     free, forced = Turn([], [r], {}, [r]), Turn([], [r], {0: x}, [x])
     scenarios = [

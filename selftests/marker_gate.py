@@ -15,24 +15,20 @@ from typing import Any
 
 import torch
 
-from markertrace.format.header import DIRECT, MAPPED, PLAIN, Markers
-from markertrace.runtime_patches.tracer.layout import Shape
+from markertrace.format.header import DIRECT, MAPPED, PLAIN
 from markertrace.runtime_patches.tracer.settings import StepPath
-from markertrace.selftests import devices, marker_cases
+from markertrace.selftests import devices
 from markertrace.selftests.live_trip import LiveTrip
-from markertrace.selftests.marker_cases import Scenario, Turn
+from markertrace.selftests.marker_cases import Turn
+from markertrace.selftests.marker_scripts import Script
 from markertrace.selftests.results import CaseResult, GateResult
-from markertrace.selftests.rig import Rig
 from markertrace.selftests.round_trip import RoundTrip
+from markertrace.selftests.v1_rig import AnyRig
 from markertrace.selftests.witness import Witness
 
-SLOTS = 8
 LIVE_CASE = "live verdicts from the same steps"
 #: No ordinary logit comes near this, and a store stays above it at the gate's temperatures.
 STORE_FLOOR = 1e8
-_WANTED_LOGIT = 60.0
-_MAX_LOGIT_BYTES = 12 << 20  # a step holds about three copies of its logits
-_SMALL_VOCABULARY = 256
 _VLLM_FIX = (
     "This vLLM's budget or sampler is faulty. Use a listed release; `markertrace patch check` shows what differs."
 )
@@ -42,10 +38,10 @@ _MAPPED_RING_FIX = "The tracer is not exact here with MARKERTRACE_RING=mapped. U
 
 
 def run(
-    gate: GateResult, device: Any, markers: Markers, served: Shape, witness: Witness, path: StepPath, live: bool
+    gate: GateResult, device: Any, scripts: Sequence[Script], witness: Witness, path: StepPath, live: bool
 ) -> Iterator[CaseResult]:
     """Yields the cases. Afterwards `gate.why_not_direct` is empty if direct launches are wanted and equal."""
-    trials = [_Trial(gate, device, script, witness, path.ring, live) for script in _scripts(device, markers, served)]
+    trials = [_Trial(gate, device, script, witness, path.ring, live) for script in scripts]
     for trial in trials:
         yield from trial.run()
     if live:
@@ -60,130 +56,43 @@ def run(
         gate.why_not_direct = next(filter(None, differences), "")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Script:
-    """Scenarios, and the markers and sizes of the rigs that play them."""
-
-    markers: Markers
-    shape: Shape
-    scenarios: Sequence[Scenario]
-
-    def play(self, rigs: Sequence[Rig]) -> Iterator[tuple[dict[str, Turn], Any]]:
-        """Yields each step's turns and logits, while those requests are on the rigs. They are the same every time."""
-        noise = torch.Generator().manual_seed(0)
-        for batch in self._batches():
-            for rig in rigs:
-                _add_requests(rig, batch)
-            for number in range(max(len(scenario.turns) for scenario in batch)):
-                turns = {scenario.name: scenario.turns[number] for scenario in batch if number < len(scenario.turns)}
-                yield turns, self._logits(turns, noise)
-            for rig in rigs:
-                for scenario in batch:  # the last slot freed is the next one given out
-                    rig.remove(scenario.name)
-
-    def _batches(self) -> Iterator[list[Scenario]]:
-        """Like steps go together, so that both the plain and the rejection sampler run."""
-        max_rows = max(_MAX_LOGIT_BYTES // (self.shape.vocabulary * 4), self.shape.rows)
-        batch: list[Scenario] = []
-        for scenario in self.scenarios:
-            if batch and not _can_join(batch, scenario, max_rows):
-                yield batch
-                batch = []
-            batch.append(scenario)
-        yield batch
-
-    def _logits(self, turns: dict[str, Turn], noise: Any) -> Any:
-        wanted = [(token, turn.already_huge) for turn in turns.values() for token in turn.wanted]
-        logits = torch.randn(len(wanted), self.shape.vocabulary, generator=noise, dtype=torch.float32, device="cpu")
-        for row, (token, huge) in enumerate(wanted):
-            logits[row, token] = 1e9 if huge else _WANTED_LOGIT
-        return logits
-
-
-def _scripts(device: Any, markers: Markers, served: Shape) -> list[_Script]:
-    """One with the server's markers and drafts, and one with long markers and three drafts."""
-    # Triton compiles for whether 16 divides a stride, so these sizes warm the kernels that serving will launch.
-    longest = 16 * (len(markers.start) + served.rows + 1) + served.max_model_len % 16
-    shape = dataclasses.replace(served, slots=SLOTS, max_model_len=longest)
-    if device.type != "cuda" or shape.rows * shape.vocabulary * 4 > _MAX_LOGIT_BYTES:
-        markers, shape = _shrunk(markers, shape)
-
-    long_markers, with_long_markers = marker_cases.LONG_MARKERS, marker_cases.for_long_markers()
-    if served.rows == 1:  # the first script then has no drafts
-        any_markers = marker_cases.for_any_markers(long_markers, drafts=3)
-        with_long_markers += [scenario for scenario in any_markers if scenario.turns[0].drafts]
-    return [
-        _Script(markers, shape, marker_cases.for_any_markers(markers, shape.rows - 1)),
-        _Script(long_markers, Shape(SLOTS, 4, _SMALL_VOCABULARY, 64), with_long_markers),
-    ]
-
-
-def _shrunk(markers: Markers, shape: Shape) -> tuple[Markers, Shape]:
-    """Markers of the same lengths and pattern, in a small vocabulary."""
-    ids = sorted({token for sequence in markers for token in sequence})
-    small = Markers(*(tuple(_SMALL_VOCABULARY + ids.index(token) for token in sequence) for sequence in markers))
-    vocabulary = _SMALL_VOCABULARY + 16 * (len(ids) // 16 + 1) + shape.vocabulary % 16
-    return small, dataclasses.replace(shape, vocabulary=vocabulary)
-
-
-def _can_join(batch: list[Scenario], scenario: Scenario, max_rows: int) -> bool:
-    rows = [len(member.turns[0].drafts) + 1 for member in (*batch, scenario)]
-    runs_alone = scenario.follows or batch[0].follows
-    same_sampler = (rows[0] == 1) == (rows[-1] == 1)
-    return same_sampler and not runs_alone and len(batch) < SLOTS and sum(rows) <= max_rows
-
-
-def _add_requests(rig: Rig, batch: list[Scenario]) -> None:
-    for scenario in batch:
-        rig.add(
-            scenario.name,
-            scenario.prompt,
-            max_tokens=sum(len(turn.commits) for turn in scenario.turns),
-            thinking_token_budget=scenario.budget,
-            temperature=scenario.temperature,
-        )
-
-
 @dataclasses.dataclass
 class _StepResult:
     """One step on one rig."""
 
     commits: dict[str, list[int]]
     logits: Any
-    caches: Any
+    budget_state: bytes
     witnessed: list[list[int]] | None
 
     def digest(self) -> bytes:
         """Of all that vLLM did, bit for bit."""
-        parts = (repr(self.commits).encode(), self.logits.numpy().tobytes(), self.caches.numpy().tobytes())
+        parts = (repr(self.commits).encode(), self.logits.numpy().tobytes(), self.budget_state)
         return hashlib.sha256(b"".join(parts)).digest()
 
 
-def _take_step(rig: Rig, turns: dict[str, Turn], logits: Any, witness: Witness | None = None) -> _StepResult:
-    stage, chunks = rig.sampler.apply_sampling_params, []
+def _take_step(rig: AnyRig, turns: dict[str, Turn], logits: Any, witness: Witness | None = None) -> _StepResult:
+    chunks: list[Any] = []
     witnessed: list[list[int]] = []
 
-    def keep_result(*args: Any, **kwargs: Any) -> Any:
-        result = stage(*args, **kwargs)
-        chunks.append(result.to("cpu", copy=True))
+    def keep(chunk: Any) -> None:
+        chunks.append(chunk.to("cpu", copy=True))
         if witness:
-            witnessed.extend(witness.read(result, STORE_FLOOR))
-        return result
+            witnessed.extend(witness.read(chunk, STORE_FLOOR))
 
-    rig.sampler.apply_sampling_params = keep_result
     drafts = {name: turn.drafts for name, turn in turns.items()}
     unfinished = [name for name, turn in turns.items() if turn.unfinished_prefill]
-    commits = rig.step(drafts, logits.to(rig.device, copy=True), unfinished)
-    rig.sampler.apply_sampling_params = stage
-    state = rig.sampler.thinking_budget_state
-    caches = torch.stack([state.cached_last_start, state.cached_last_end, state.cached_scan_pos]).cpu()
-    return _StepResult(commits, torch.cat(chunks), caches, witnessed if witness else None)
+    with rig.showing_logits(keep):
+        commits = rig.step(drafts, logits.to(rig.device, copy=True), unfinished)
+    order = rig.order_shown() or list(range(len(logits)))
+    witnessed_in_order = [witnessed[row] for row in order] if witness else None
+    return _StepResult(commits, torch.cat(chunks)[order], rig.budget_state(), witnessed_in_order)
 
 
 class _Trial:
     """One script on an untraced rig and a traced one, and later on a third that launches directly."""
 
-    def __init__(self, gate: GateResult, device: Any, script: _Script, witness: Witness, ring: str, live: bool) -> None:
+    def __init__(self, gate: GateResult, device: Any, script: Script, witness: Witness, ring: str, live: bool) -> None:
         self._gate, self._device, self._script, self._ring = gate, device, script, ring
         self._witness = witness if witness.present else None
         self._tracer_fix = _MAPPED_RING_FIX if ring == MAPPED else _TRACER_FIX
@@ -233,8 +142,8 @@ class _Trial:
             return "direct launches observed something else than plain ones"
         return ""
 
-    def _new_rig(self) -> Rig:
-        return Rig(self._device, self._script.markers, self._script.shape)
+    def _new_rig(self) -> AnyRig:
+        return self._script.rig(self._device, self._script.markers, self._script.shape)
 
     def _check_step(self, turns: dict[str, Turn], untraced: _StepResult, traced: _StepResult) -> None:
         self._step_digests.append(traced.digest())
@@ -268,10 +177,10 @@ def _vllm_problem(turn: Turn, logits: Any, commits: list[int]) -> str:
 def _tracer_problem(name: str, turn: Turn, rows: slice, untraced: _StepResult, traced: _StepResult) -> str:
     if not torch.equal(untraced.logits[rows].view(torch.int32), traced.logits[rows].view(torch.int32)):
         return "tracing changed a logit"
-    if not torch.equal(untraced.caches, traced.caches):
-        return "tracing changed the budget's cache"
     if untraced.commits[name] != traced.commits[name]:
         return f"tracing changed the tokens from {untraced.commits[name]} to {traced.commits[name]}"
+    if untraced.budget_state != traced.budget_state:
+        return "tracing changed the budget's cache"
     expected = [[1, _huge(turn)[row]] if row in _huge(turn) else [0, 0] for row in range(len(turn.wanted))]
     if traced.witnessed is not None and traced.witnessed[rows] != expected:
         return f"CuPy read back, as [count, token] for each row, {traced.witnessed[rows]} and not {expected}"

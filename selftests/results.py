@@ -5,7 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from markertrace.format.header import CPU, DIRECT, FAILED, PASSED, PLAIN, ROCM, WAIVED, Build, Device, SelftestSummary
+from markertrace.format.header import (
+    CPU,
+    DIRECT,
+    FAILED,
+    PASSED,
+    PLAIN,
+    ROCM,
+    V1,
+    V2,
+    WAIVED,
+    Build,
+    Device,
+    SelftestSummary,
+)
 
 SCHEMA = "markertrace-selftest/1"
 NOT_RUN = "not_run"
@@ -85,6 +98,7 @@ class SelftestReceipt:
     witness: dict[str, Any] = field(default_factory=lambda: {"present": False, "reason": "it did not start"})
     free_bytes_before: int | None = None
     free_bytes_after: int | None = None
+    runner: str = V2
 
     @property
     def failure(self) -> str:
@@ -104,6 +118,8 @@ class SelftestReceipt:
     def headline(self) -> str:
         gates = f"marker gate {self.marker.status}, sampling gate {self.sampling.status}".replace("_", " ")
         clauses = [f"{gates} on {place_of(self.device)}"]
+        if self.runner == V1:
+            clauses.append("for the V1 runner")
         if self.device.get("cupy_failed"):
             clauses.append("with no witness as CuPy failed")
         if self.build.unlisted:
@@ -125,6 +141,7 @@ class SelftestReceipt:
             "failure": self.failure or None,
             "summary": self.headline,
             "device": self.device,
+            "runner": self.runner,
             "cupy": self.witness,
             "launches": {"path": self.launches, "reason": self.marker.why_not_direct or None},
             "free_bytes": {"before": self.free_bytes_before, "after": self.free_bytes_after},

@@ -1,9 +1,10 @@
-"""Drives vLLM's own request state, samplers and commit with no model: the caller supplies the logits."""
+"""Drives the V2 runner's own request state, samplers and commit with no model: the caller supplies the logits."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -14,12 +15,36 @@ import torch
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.layout import Shape
+from markertrace.runtime_patches.tracer.log import TraceLog
 
 
 def call_with_accepted(function: Callable[..., Any], **offered: Any) -> Any:
     """Releases differ in which of these they take."""
     accepted = inspect.signature(function).parameters
     return function(**{name: value for name, value in offered.items() if name in accepted})
+
+
+def reasoning_config(markers: Markers) -> Any:
+    return SimpleNamespace(
+        reasoning_start_token_ids=list(markers.start),
+        reasoning_end_token_ids=list(markers.forced_end),
+        natural_reasoning_end_token_ids=list(markers.natural_end),
+    )
+
+
+@contextlib.contextmanager
+def also_giving_results(owner: Any, method: str, take: Callable[[Any], None]) -> Iterator[None]:
+    """Within the block, `take` gets whatever that method returns."""
+    stock = getattr(owner, method)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        take(result)
+        return result
+
+    setattr(owner, method, call)
+    yield
+    setattr(owner, method, stock)
 
 
 class Rig:
@@ -36,11 +61,7 @@ class Rig:
         sizes = {"max_num_reqs": shape.slots, "vocab_size": shape.vocabulary, "device": device}
         lengths = {"max_model_len": shape.max_model_len, "max_num_batched_tokens": shape.max_model_len}
         self.states = call_with_accepted(RequestState, num_speculative_steps=shape.rows - 1, **sizes, **lengths)
-        reasoning = SimpleNamespace(
-            reasoning_start_token_ids=list(markers.start),
-            reasoning_end_token_ids=list(markers.forced_end),
-            natural_reasoning_end_token_ids=list(markers.natural_end),
-        )
+        reasoning = reasoning_config(markers)
         self.sampler = call_with_accepted(
             Sampler,
             vllm_config=SimpleNamespace(reasoning_config=reasoning),
@@ -57,6 +78,10 @@ class Rig:
             fly_entropy_top_k=1,
         )
         self.rejection_sampler = RejectionSampler(self.sampler, speculation, device)
+
+    def trace(self, markers: Markers, log: TraceLog, **options: Any) -> V2Tracer:
+        self.tracer = V2Tracer(self.sampler, markers, self.shape, log, **options)
+        return self.tracer
 
     def add(self, name: str, prompt: Sequence[int], output: Sequence[int] = (), seed: int = 1, **settings: Any) -> int:
         """Returns the slot. With `output`, it is a resumption. There is always a seed, or vLLM would draw one from
@@ -83,6 +108,9 @@ class Rig:
             self.tracer.finish([name])
         self.states.remove_request(name)
         del self.histories[name]
+
+    def names(self) -> list[str]:
+        return list(self.histories)
 
     def batch(self, drafts: Mapping[str, Sequence[int]], unfinished: Sequence[str] = ()) -> Any:
         """Requests named in `unfinished` are in a prefill chunk that is not their last."""
@@ -151,6 +179,22 @@ class Rig:
             committed[name] = self.states.all_token_ids.gpu[slot, len(history) : length].tolist()
             history += committed[name]
         return committed
+
+    def places_in_notes(self, batch: Any) -> Any:
+        return batch.idx_mapping
+
+    def showing_logits(self, show: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+        """`show` gets the logits after the stage that holds the budget, in one or more chunks."""
+        return also_giving_results(self.sampler, "apply_sampling_params", show)
+
+    def order_shown(self) -> list[int] | None:
+        """None, as the rows are shown in order."""
+        return None
+
+    def budget_state(self) -> bytes:
+        state = self.sampler.thinking_budget_state
+        caches = torch.stack([state.cached_last_start, state.cached_last_end, state.cached_scan_pos])
+        return bytes(caches.cpu().numpy())
 
     def _settle(self) -> None:
         # vLLM rotates its staging buffers on the promise that few steps are in flight.

@@ -10,12 +10,11 @@ from typing import Any
 from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.logs import InMemory
 from markertrace.format.header import PASSED, WAIVED, Build, Device, Header, Markers, SelftestSummary, Topology
-from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
 from markertrace.runtime_patches.tracer.settings import StepPath
 from markertrace.runtime_patches.tracer.sinks import Folder
 from markertrace.selftests.marker_cases import Scenario
-from markertrace.selftests.rig import Rig
+from markertrace.selftests.v1_rig import AnyRig
 
 _WRITER_WAIT_S = 60
 
@@ -45,10 +44,10 @@ def rig_log(folder: Path, markers: Markers, device_type: str, max_bytes: int | N
 class RoundTrip:
     """Traces a rig for the length of a `with` block. Ask for its `problems` and `slabs` afterwards."""
 
-    def __init__(self, folder: Path, rig: Rig, markers: Markers, path: StepPath) -> None:
+    def __init__(self, folder: Path, rig: AnyRig, markers: Markers, path: StepPath) -> None:
         self._trace = folder / "trace"
         log = rig_log(self._trace, markers, rig.device.type)
-        self._tracer = rig.tracer = V2Tracer(rig.sampler, markers, rig.shape, log, every_step=True, path=path)
+        self._tracer = rig.trace(markers, log, every_step=True, path=path)
         self.slabs = b""  # all that the device sent
         self._pop = self._tracer.ring.pop
         self._tracer.ring.pop = self._pop_and_keep  # type: ignore[method-assign]

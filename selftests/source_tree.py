@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -99,6 +99,7 @@ def _answers(device_type: str) -> dict[str, Any]:
         "tldevice": libdevice,
         "HAS_TRITON": True,
         "current_platform": _Platform(device_type),
+        "rocm_aiter_ops": SimpleNamespace(is_enabled=lambda: False),
         "num_compute_units": compute_units,
         "init_logger": lambda name: _QuietLogger(),
         "random_uuid": lambda: uuid.uuid4().hex,

@@ -15,6 +15,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from markertrace.runtime_patches.live.notes import Note, NotedTokens
 from markertrace.runtime_patches.runners.faults import report_fault
+from markertrace.runtime_patches.runners.v1_tracer import V1Tracer
 from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer import layout
 from markertrace.runtime_patches.tracer.collate import Words, letters_of, store_row
@@ -63,7 +64,7 @@ def _note(slab: Words, committed_marks: Words) -> Note:
 class NoteSender:
     """Starts each step's copy. `gather` is for sharded sampling. Only a rank whose tokens are used `keeps` notes."""
 
-    def __init__(self, tracer: V2Tracer, gather: Gather | None = None, keeps: bool = True) -> None:
+    def __init__(self, tracer: V1Tracer | V2Tracer, gather: Gather | None = None, keeps: bool = True) -> None:
         self._tracer, self._observer, self._gather, self._keeps = tracer, tracer.observer, gather, keeps
         self._blank = torch.zeros_like(self._observer.notes)  # no step has the number 0
 
@@ -99,53 +100,84 @@ class NoteSender:
         report_fault(f"The worker, {when},", error)
 
 
+def _attach(notes: StepNotes, output: Any, tracer: V1Tracer | V2Tracer) -> Any:
+    """Returns the ModelRunnerOutput, with its notes unless that fails."""
+    try:
+        noted = notes.attach(output.req_ids, output.sampled_token_ids)
+        noted.dropped = tracer.writer.records_dropped
+        output.sampled_token_ids = noted
+    except Exception as error:
+        report_fault("The worker, while reading the live notes,", error)
+    return output
+
+
 class NotedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
     """Stands in for a step's output. vLLM may read it on another thread, and after the next step has begun."""
 
-    def __init__(self, output: Any, notes: StepNotes, tracer: V2Tracer) -> None:
+    def __init__(self, output: Any, notes: StepNotes, tracer: V1Tracer | V2Tracer) -> None:
         self._output, self._notes, self._tracer = output, notes, tracer
 
     def get_output(self) -> Any:
-        output = self._output.get_output()
-        try:
-            noted = self._notes.attach(output.req_ids, output.sampled_token_ids)
-            noted.dropped = self._tracer.writer.records_dropped
-            output.sampled_token_ids = noted
-        except Exception as error:
-            report_fault("The worker, while reading the live notes,", error)
-        return output
+        return _attach(self._notes, self._output.get_output(), self._tracer)
 
     def get_kv_connector_output(self) -> Any:
         return self._output.get_kv_connector_output()
 
 
-def install(runner: Any, tracer: V2Tracer) -> None:
+def install(runner: Any, tracer: V1Tracer | V2Tracer) -> None:
     """These hooks go on the runner, and not the worker, which vLLM 0.30's Ray executor goes around."""
-    sender = _sender_for(runner, tracer)
-    sample, sample_tokens = runner.sample, runner.sample_tokens
+    sender, sample_tokens = _sender_for(runner, tracer), runner.sample_tokens
     in_flight: StepNotes | None = None
 
-    def sample_then_send(hidden_states: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def send(places: Any) -> None:
         nonlocal in_flight
-        result = sample(hidden_states, input_batch, *args, **kwargs)
-        in_flight = sender.send(input_batch.idx_mapping)
-        return result
+        in_flight = sender.send(places)
 
     def sample_tokens_with_notes(*args: Any, **kwargs: Any) -> Any:
         nonlocal in_flight
         in_flight = None
         output = sample_tokens(*args, **kwargs)
-        if in_flight is None or not isinstance(output, AsyncModelRunnerOutput):
+        if in_flight is None:
             return output
-        return NotedOutput(output, in_flight, tracer)
+        if isinstance(output, AsyncModelRunnerOutput):
+            return NotedOutput(output, in_flight, tracer)
+        # Without async scheduling, V1 has just waited for the tokens, on the stream that the notes went ahead on.
+        return _attach(in_flight, output, tracer) if isinstance(tracer, V1Tracer) else output
 
-    runner.sample, runner.sample_tokens = sample_then_send, sample_tokens_with_notes
+    if isinstance(tracer, V1Tracer):
+        _send_after_v1_samples(runner, tracer, send)
+    else:
+        _send_after_v2_samples(runner, send)
+    runner.sample_tokens = sample_tokens_with_notes
 
 
-def _sender_for(runner: Any, tracer: V2Tracer) -> NoteSender:
+def _send_after_v1_samples(runner: Any, tracer: V1Tracer, send: Callable[[Any], None]) -> None:
+    sample = runner._sample
+
+    def sample_then_send(*args: Any, **kwargs: Any) -> Any:
+        result = sample(*args, **kwargs)
+        send(tracer.places_in_notes())
+        return result
+
+    runner._sample = sample_then_send
+
+
+def _send_after_v2_samples(runner: Any, send: Callable[[Any], None]) -> None:
+    sample = runner.sample
+
+    def sample_then_send(hidden_states: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        result = sample(hidden_states, input_batch, *args, **kwargs)
+        send(input_batch.idx_mapping)
+        return result
+
+    runner.sample = sample_then_send
+
+
+def _sender_for(runner: Any, tracer: V1Tracer | V2Tracer) -> NoteSender:
     from vllm.distributed import get_tp_group
 
     group = get_tp_group()
-    gather = None if runner.batch_sharder is None else lambda notes: group.all_gather(notes, dim=0)
+    is_sharded = getattr(runner, "batch_sharder", None) is not None  # only V2 shards, from vLLM 0.29
+    gather = (lambda notes: group.all_gather(notes, dim=0)) if is_sharded else None
     has_its_own_engine = runner.parallel_config.distributed_executor_backend == "external_launcher"
     return NoteSender(tracer, gather, keeps=group.rank_in_group == 0 or has_its_own_engine)

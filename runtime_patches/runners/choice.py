@@ -7,9 +7,10 @@ from typing import Any
 from markertrace.errors import Refused
 from markertrace.runtime_patches.runners.interface import Runner
 from markertrace.runtime_patches.runners.refusals import OR_OFF, class_name
+from markertrace.runtime_patches.runners.v1 import V1Runner
 from markertrace.runtime_patches.runners.v2 import V2Runner
 
-_RUNNERS: tuple[type[Runner[Any]], ...] = (V2Runner,)
+_RUNNERS: tuple[type[Runner[Any]], ...] = (V2Runner, V1Runner)
 
 
 def runner_of(model_runner: Any) -> Runner[Any]:
@@ -22,7 +23,4 @@ def runner_of(model_runner: Any) -> Runner[Any]:
     for runner in _RUNNERS:
         if runner.vllm_class in map(class_name, kind.__mro__):
             return runner(model_runner)
-    raise Refused(
-        f"vLLM chose the V1 model runner ({class_name(kind)}), and only V2 can be traced. "
-        f"Set VLLM_USE_V2_MODEL_RUNNER=1, which also names any feature in the way, {OR_OFF}."
-    )
+    raise Refused(f"{class_name(kind)} is neither of vLLM's GPU model runners, V1 and V2. Use one of them, {OR_OFF}.")

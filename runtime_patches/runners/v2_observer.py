@@ -11,9 +11,8 @@ import torch
 from markertrace.format.header import Markers
 from markertrace.runtime_patches.tracer import kernels
 from markertrace.runtime_patches.tracer.launchers import ALIGNMENT, Launcher, variant_of
-from markertrace.runtime_patches.tracer.layout import FIELDS, Shape
+from markertrace.runtime_patches.tracer.layout import FIELDS, Shape, step_after
 
-_STEPS_BEFORE_WRAP = 1 << 30
 #: vLLM makes the logits float32, but a custom processor may return them narrower.
 _LOGIT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -68,11 +67,10 @@ class Observer:
         self._gather_slabs = launcher(kernels.gather_slabs)
         self._stores_keywords = {"MARKER_IDS": len(ids), "ROWS": shape.rows}
         self._no_launch_keywords = {"ROWS": shape.rows}
-        padded_rows = 1 << (shape.rows - 1).bit_length()
-        self._gather_keywords = {"ROWS": shape.rows, "PADDED_ROWS": padded_rows, "num_warps": 1}
+        self._gather_keywords = {"ROWS": shape.rows, "PADDED_ROWS": shape.padded_rows, "num_warps": 1}
 
     def begin_step(self) -> None:
-        self.step = self.step % _STEPS_BEFORE_WRAP + 1
+        self.step = step_after(self.step)
 
     def before_store(self, rows: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
         """Takes the arguments that vLLM is about to launch the budget's kernel with."""

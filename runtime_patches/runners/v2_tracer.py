@@ -7,15 +7,13 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-
-from markertrace.format.header import DIRECT, MAPPED, Markers
+from markertrace.format.header import Markers
 from markertrace.runtime_patches.runners.v2_observer import Observer
 from markertrace.runtime_patches.tracer.disclosure import FULL_DISCLOSURE, Disclosure
-from markertrace.runtime_patches.tracer.launchers import DirectLauncher, PlainLauncher
-from markertrace.runtime_patches.tracer.layout import BYPASSED, FIELDS, SKIPPED, Shape
+from markertrace.runtime_patches.tracer.launchers import LAUNCHERS
+from markertrace.runtime_patches.tracer.layout import BYPASSED, SKIPPED, Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
-from markertrace.runtime_patches.tracer.ring import Ring
+from markertrace.runtime_patches.tracer.ring import Ring, SlabSender
 from markertrace.runtime_patches.tracer.settings import PLAIN_PATH, StepPath
 from markertrace.runtime_patches.tracer.tracer import OVERFLOW, Placement, Tracer
 
@@ -54,11 +52,8 @@ class V2Tracer(Tracer):
         self._budget_module: Any = importlib.import_module(BUDGET_MODULE)
         self._stock_kernel = self._budget_module._thinking_budget_kernel
 
-        launcher = DirectLauncher if path.launches == DIRECT else PlainLauncher
-        self.observer = Observer(markers, shape, device, self._stock_kernel, launcher)
-        self._send_slabs = self._gather_into_ring if path.ring == MAPPED else self._gather_and_copy
-        slabs = torch.zeros(shape.slots, FIELDS, shape.rows, dtype=torch.int32, device=device)
-        self._slabs_by_count = [slabs[:count] for count in range(shape.slots + 1)]
+        self.observer = Observer(markers, shape, device, self._stock_kernel, LAUNCHERS[path.launches])
+        self._sender = SlabSender(self.ring, shape, device, path.ring)
 
         self._observed_kernel = KernelStandIn(self._observe_then_store)
         self._stock_stage = sampler.apply_sampling_params
@@ -75,24 +70,11 @@ class V2Tracer(Tracer):
     def commit(self, slots: Any, tokens: Any, counts: Any) -> None:
         """What was kept is read from the new lengths, so vLLM's commit may trim."""
         try:
-            if not self._send_slabs(slots, tokens, counts):
+            lengths = self._states.total_len.gpu
+            if not self._sender.send(slots.shape[0], self.observer.after_commit, slots, tokens, counts, lengths):
                 self.give_up(self._batch, OVERFLOW)
         except Exception as error:
             self.fault(self._batch, "at the commit", error)
-
-    def _gather_and_copy(self, slots: Any, tokens: Any, counts: Any) -> bool:
-        slabs = self._slabs_by_count[slots.shape[0]]
-        self.observer.after_commit(slabs, 0, slots, tokens, counts, self._states.total_len.gpu)
-        return self.ring.push(slabs)
-
-    def _gather_into_ring(self, slots: Any, tokens: Any, counts: Any) -> bool:
-        count = slots.shape[0]
-        first = self.ring.reserve(count)
-        if first is None:
-            return False
-        self.observer.after_commit(self.ring.tensor, first, slots, tokens, counts, self._states.total_len.gpu)
-        self.ring.head += count
-        return True
 
     def _stage(
         self, logits: Any, slots: Any, request_slots: Any, host_slots: Any, positions: Any, inputs: Any, rows: Any,

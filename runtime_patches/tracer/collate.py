@@ -35,7 +35,7 @@ class RequestPart(NamedTuple):
     end_token: int
     first_store: int
     end_store: int
-    consistent: bool  # its length moved only as its sampled tokens and observed rows explain
+    consistent: bool  # each row is clear, and its length moved only as its sampled tokens and observed rows explain
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ class Collated:
             step = steps_before + slab - part.first_slab + 1
             rows.append(store_row(self.slabs[slab], row, self.rows_kept.item(slab), step))
         return Stores(rows)
+
+    def why_inconsistent(self, part: RequestPart) -> str:
+        if (self.slabs[part.first_slab : part.end_slab, layout.MARK] == layout.UNCLEAR).any():
+            return "the budget stored two different tokens on one of its rows, or a value that forces nothing"
+        return "its length changed outside the steps that were observed"
 
     def steps(self, part: RequestPart, steps_before: int) -> Steps:
         rows = []
@@ -163,12 +168,12 @@ def _lengths_before(slabs: Words, runs: _Runs) -> Words:
 
 
 def _inconsistent_slabs(slabs: Words, marks: Words, lengths_before: Words, growth: Words) -> Indices:
-    """The slabs whose request shrank, grew by more than was sampled, or was observed at another position."""
+    """The slabs whose request shrank, grew past what was sampled, was observed elsewhere, or has an unclear row."""
     rows_in_a_slab = slabs.shape[2]
     inconsistent = (growth < 0) | (growth > np.minimum(slabs[:, layout.SAMPLED, 0], rows_in_a_slab))
     expected_positions = lengths_before[:, None] + np.arange(rows_in_a_slab, dtype=np.int32)
     misplaced = (marks != layout.UNSEEN) & (_field(slabs, layout.POSITION) != expected_positions)
-    inconsistent[np.flatnonzero(misplaced) // rows_in_a_slab] = True
+    inconsistent[np.flatnonzero(misplaced | (marks == layout.UNCLEAR)) // rows_in_a_slab] = True
     return np.flatnonzero(inconsistent)
 
 

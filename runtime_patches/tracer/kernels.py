@@ -25,7 +25,7 @@ QUIET_NAN = tl.constexpr(0x7FC00000)
 BLOCK = tl.constexpr(4096)
 
 
-def _unspecialised(kernel):
+def unspecialised(kernel):
     code = kernel.__code__
     names = [name for name in code.co_varnames[: code.co_argcount] if name.islower()]
     return triton.jit(kernel, do_not_specialize=names, do_not_specialize_on_alignment=names)
@@ -54,7 +54,18 @@ def _top_and_mass(row, vocabulary):
     return top, tl.min(tl.where(best == top, best_token, vocabulary), axis=0), tl.sum(mass, axis=0)
 
 
-@_unspecialised
+@triton.jit
+def note_logits(note, row, vocabulary, stored, ROWS: tl.constexpr):
+    """What a row of logits said before `stored` was forced on it."""
+    logit = tl.load(row + stored).to(tl.float32)
+    top, top_token, mass = _top_and_mass(row, vocabulary)
+    tl.store(note + STORED_TOKEN * ROWS, stored)
+    tl.store(note + LOGIT * ROWS, _bits(logit))
+    tl.store(note + PROBABILITY * ROWS, _bits(tl.exp(logit - top) / mass))
+    tl.store(note + TOP_TOKEN * ROWS, top_token)
+
+
+@unspecialised
 def note_stores(
     notes, step, scratch, scratch_stride, marker_ids, logits, logits_stride, vocabulary,
     slots, local_rows, lengths, budgets, last_opens, last_closes, MARKER_IDS: tl.constexpr, ROWS: tl.constexpr,
@@ -74,12 +85,7 @@ def note_stores(
     tl.store(note + MARK * ROWS, tl.where(stored < 0, DECLINED, STORED))
     tl.store(note + POSITION * ROWS, tl.load(lengths + slot) + local_row)
     if stored >= 0:
-        logit = tl.load(logits + row * logits_stride + stored).to(tl.float32)
-        top, top_token, mass = _top_and_mass(logits + row * logits_stride, vocabulary)
-        tl.store(note + STORED_TOKEN * ROWS, stored)
-        tl.store(note + LOGIT * ROWS, _bits(logit))
-        tl.store(note + PROBABILITY * ROWS, _bits(tl.exp(logit - top) / mass))
-        tl.store(note + TOP_TOKEN * ROWS, top_token)
+        note_logits(note, logits + row * logits_stride, vocabulary, stored, ROWS)
         tl.store(note + BUDGET * ROWS, tl.load(budgets + slot))
         tl.store(note + LAST_OPEN * ROWS, tl.load(last_opens + slot))
         tl.store(note + LAST_CLOSE * ROWS, tl.load(last_closes + slot))
@@ -87,7 +93,7 @@ def note_stores(
         tl.store(scratch + row * scratch_stride + stored, 0.0)
 
 
-@_unspecialised
+@unspecialised
 def note_no_launch(notes, step, mark, slots, local_rows, lengths, ROWS: tl.constexpr):
     """One program a row that was sampled here without the budget's kernel."""
     row = tl.program_id(0)
@@ -100,7 +106,7 @@ def note_no_launch(notes, step, mark, slots, local_rows, lengths, ROWS: tl.const
         tl.store(note + POSITION * ROWS, tl.load(lengths + slot) + local_row)
 
 
-@_unspecialised
+@unspecialised
 def gather_slabs(
     slabs, first, notes, step, slots, tokens, tokens_stride, tokens_width, counts, lengths,
     ROWS: tl.constexpr, PADDED_ROWS: tl.constexpr,

@@ -7,8 +7,10 @@ uses it only after the marker gate has compared the two on its device.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
+
+from markertrace.format.header import DIRECT, PLAIN
 
 #: Triton compiles a kernel of its own for each pointer or integer that this divides.
 ALIGNMENT = 16
@@ -53,6 +55,9 @@ class DirectLauncher:
         if compiled is None:  # the interpreter compiles nothing, and its kernels can be called in the same way
             compiled = self._kernel
         return _Variant(compiled, tuple(keywords[name] for name in self._kernel.arg_names[len(args) :]))
+
+
+LAUNCHERS: Mapping[str, Callable[[Any], Launcher]] = {PLAIN: PlainLauncher, DIRECT: DirectLauncher}
 
 
 def variant_of(args: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:

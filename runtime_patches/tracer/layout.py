@@ -15,10 +15,11 @@ WORD_BYTES = 4
 #: Until the commit, a request's notes wait in a table of slabs. There, the place of TOKEN holds the number of the step
 #: that wrote the note, as a note from another step is no evidence.
 NOTED_STEP = 9
+_STEPS_BEFORE_WRAP = 1 << 30
 
-# The values of MARK.
-UNSEEN, SKIPPED, BYPASSED, DECLINED, STORED = range(5)
-MARK_LETTERS = records.UNSEEN + records.SKIPPED + records.BYPASSED + records.DECLINED + records.STORED
+# The values of MARK. UNCLEAR is a row that was written to, and not with one store. It ends its request's trace.
+UNSEEN, SKIPPED, BYPASSED, DECLINED, STORED, UNCLEAR = range(6)
+MARK_LETTERS = records.UNSEEN + records.SKIPPED + records.BYPASSED + records.DECLINED + records.STORED + records.UNSEEN
 
 #: In no finished slab: no id or length is this large, and as a float it is a NaN that the kernel never writes.
 NOT_ARRIVED = 0x7FA5A5A5
@@ -32,3 +33,13 @@ class Shape:
     rows: int  # for each request: its drafts and one more
     vocabulary: int
     max_model_len: int
+
+    @property
+    def padded_rows(self) -> int:
+        """The next power of two, as Triton's blocks need."""
+        return 1 << (self.rows - 1).bit_length()
+
+
+def step_after(step: int) -> int:
+    """Never 0, which an empty table of notes holds."""
+    return step % _STEPS_BEFORE_WRAP + 1

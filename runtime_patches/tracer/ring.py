@@ -6,12 +6,14 @@ slab holds, so a slab has arrived exactly when none of its words is that one, in
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from markertrace.format.header import MAPPED
 from markertrace.runtime_patches.tracer.layout import FIELDS, NOT_ARRIVED, WORD_BYTES, Shape
 
 #: The ring holds this many full steps if they fit in MAX_BYTES, and otherwise as many as do, but never under MIN_STEPS.
@@ -74,3 +76,23 @@ class Ring:
         window[: len(slabs)] = NOT_ARRIVED
         self.tail += len(slabs)
         return slabs
+
+
+class SlabSender:
+    """Takes each step's slabs to the ring: by a copy, or on the mapped path by having the kernel write them there."""
+
+    def __init__(self, ring: Ring, shape: Shape, device: Any, path: str) -> None:
+        self._ring, self._is_mapped = ring, path == MAPPED
+        slabs = torch.zeros(shape.slots, FIELDS, shape.rows, dtype=torch.int32, device=device)
+        self._slabs_by_count = [slabs[:count] for count in range(shape.slots + 1)]
+
+    def send(self, count: int, gather: Callable[..., None], *args: Any) -> bool:
+        """`gather(slabs, first, *args)` writes `count` slabs from index `first` on. False if the ring is full."""
+        first = self._ring.reserve(count) if self._is_mapped else None
+        if first is not None:
+            gather(self._ring.tensor, first, *args)
+            self._ring.head += count
+            return True
+        slabs = self._slabs_by_count[count]
+        gather(slabs, 0, *args)
+        return not self._is_mapped and self._ring.push(slabs)

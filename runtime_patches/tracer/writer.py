@@ -156,7 +156,7 @@ class Writer:
             if request.tenure_being_written is not tenure:
                 self._enter(tenure)
             if not consistent:
-                self._close(request, "its length changed outside the steps that were observed")
+                self._close(request, collated.why_inconsistent(part))
                 continue
             if first_store < end_store:
                 stores = collated.stores(part, request.steps)

@@ -13,6 +13,7 @@ from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.log import TraceLog
 from markertrace.runtime_patches.tracer.settings import StepPath
 from markertrace.selftests import gates, marker_cases, marker_gate
+from markertrace.selftests.marker_scripts import Script
 from markertrace.selftests.results import CaseResult, GateResult
 from markertrace.selftests.witness import Witness
 from tests.selftests.builds import BUILD
@@ -24,7 +25,7 @@ def short_trial(device, witness=None, ring="copied"):
     """The budget's edge, with and without drafts."""
     markers, gate = Markers((5,), (13,), (13,)), GateResult("marker", 0, 0)
     scenarios = [s for s in marker_cases.for_any_markers(markers, 3) if "the budget" in s.name or "row 1" in s.name]
-    script = marker_gate._Script(markers, Shape(8, 4, 256, 64), scenarios)
+    script = Script(markers, Shape(8, 4, 256, 64), scenarios)
     trial = marker_gate._Trial(gate, device, script, witness or Witness(device), ring, live=True)
     gate.cases += trial.run()
     return gate, trial
@@ -173,7 +174,7 @@ def test_a_planted_difference_in_direct_launches_is_found_and_does_not_fail_the_
 def test_direct_launches_are_not_tried_if_unwanted_or_after_a_failure(device, monkeypatch, launches, problem, said):
     monkeypatch.setattr(marker_gate._Trial, "run", lambda self: [CaseResult("a case", problem)])
     monkeypatch.delattr(marker_gate._Trial, "direct_difference")
-    options = gates.GateOptions(waive_sampling=True, path=StepPath(launches, "copied"))
+    options = gates.GateOptions(waive_sampling=True, path=StepPath(launches, "copied"), live=False)
     receipt = gates.run(device, BUILD, options, timed_out=None)
     assert (receipt.launches, receipt.marker.cases[-1].name) == ("plain", "a case")
     assert said in receipt.to_json()["launches"]["reason"]

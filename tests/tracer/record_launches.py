@@ -13,7 +13,7 @@ from triton.compiler import CompiledKernel
 
 from benchmarks import absent_gpu
 from markertrace.runtime_patches.runners import v2_tracer
-from markertrace.runtime_patches.tracer.launchers import DirectLauncher, PlainLauncher
+from markertrace.runtime_patches.tracer.launchers import LAUNCHERS, DirectLauncher, PlainLauncher
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.settings import StepPath
 from markertrace.selftests.rig import Rig
@@ -114,9 +114,9 @@ def twin_launches(ring):
                 launcher.launch(*args)
                 made[type(launcher)] += [described(launch, torch.Tensor.data_ptr) for launch in launches[before:]]
 
-    v2_tracer.DirectLauncher = Twins
+    LAUNCHERS["direct"] = Twins
     take_steps(StepPath("direct", ring))
-    v2_tracer.DirectLauncher = DirectLauncher
+    LAUNCHERS["direct"] = DirectLauncher
     return {"plain": made[PlainLauncher], "direct": made[DirectLauncher]}
 
 

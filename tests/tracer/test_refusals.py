@@ -15,8 +15,8 @@ def test_the_non_triton_cpu_runner_and_sampler_are_refused_by_name(device):
         runner_of(object.__new__(StandaloneCPUModelRunner))
 
 
-def test_any_other_runner_is_refused_as_v1():
-    with pytest.raises(Refused, match=r"V1 model runner \(builtins.object\).*VLLM_USE_V2_MODEL_RUNNER=1"):
+def test_any_other_runner_is_refused():
+    with pytest.raises(Refused, match=r"builtins\.object is neither of vLLM's GPU model runners"):
         runner_of(object())
 
 

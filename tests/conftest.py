@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -34,6 +35,16 @@ def device():
 
     They are the installed vLLM's, or those of the unpacked wheel that MARKERTRACE_TEST_VLLM_SOURCE names.
     """
+    return _open_device()
+
+
+def pytest_sessionstart():
+    if os.environ.get("MARKERTRACE_TEST_VLLM_SOURCE"):  # before a test's module can import the installed vLLM
+        _open_device()
+
+
+@functools.cache
+def _open_device():
     source = os.environ.get("MARKERTRACE_TEST_VLLM_SOURCE")
     return loading.open_device("cpu" if interpreter.is_active() else "cuda", Path(source) if source else None)[0]
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import defaultdict
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -10,6 +11,8 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.absent_gpu import Driver
 from markertrace.format.header import Markers
+from markertrace.runtime_patches.runners import v1_observer
+from markertrace.runtime_patches.runners.v1_writes import Write
 from markertrace.runtime_patches.runners.v2_observer import Observer
 from markertrace.runtime_patches.tracer.launchers import PlainLauncher
 from markertrace.runtime_patches.tracer.layout import FIELDS, SKIPPED, Shape
@@ -31,6 +34,21 @@ def exercise(rows, ids):
         observer.after_commit(slabs, offset, slots, torch.zeros(5, width, dtype=torch.int64), local_rows, lengths)
 
 
+def exercise_v1(rows):
+    observer = v1_observer.Observer(Shape(8, rows, 154856, 4096), torch.device("cpu"), PlainLauncher)
+    slabs = torch.zeros(8, FIELDS, rows, dtype=torch.int32)
+    for offset, vocabulary, width in ((0, 154856, rows), (1, 151936, 1)):
+        integers, cells = torch.zeros(2, dtype=torch.int32)[offset:], torch.zeros(2, dtype=torch.int64)[offset:]
+        count = len(integers)
+        drafts = SimpleNamespace(num_draft_tokens=[rows - 1] * count, cu_num_draft_tokens=integers)
+        observer.begin_step(None if offset else drafts)
+        observer.set_batch([0] * count, [0] * count)
+        write = Write(cells, cells, None if offset else torch.zeros(count))
+        observer.before_write(torch.zeros(count, vocabulary), write, False, [0] * count)
+        tokens = torch.zeros(count, width, dtype=torch.int32)
+        observer.after_sampling(slabs, offset, tokens, integers, integers.bool())
+
+
 if __name__ == "__main__":
     binaries, launch = defaultdict(set), JITFunction.run
 
@@ -44,4 +62,6 @@ if __name__ == "__main__":
         triton.runtime.driver.set_active(Driver(int(architecture)))
         exercise(4, (154842,))
         exercise(1, (40, 41, 13))
+        exercise_v1(4)
+        exercise_v1(1)
     print(json.dumps({name: len(found) for name, found in binaries.items()}))

@@ -19,9 +19,8 @@ def test_the_triton_kernels_compile_once_for_each_architecture(tmp_path):
         subprocess.check_output(command, cwd=ROOT, env=PLAIN_ENVIRONMENT | {"TRITON_CACHE_DIR": str(tmp_path)})
     )
     # One binary for each count of rows, whatever the sizes, strides and alignments: nothing compiles on a live request.
-    assert built == {
-        f"sm_{arch} {name}": 2 for arch in ARCHITECTURES for name in ("note_stores", "note_no_launch", "gather_slabs")
-    }
+    kernels = ("note_stores", "note_no_launch", "gather_slabs", "note_write", "gather_sampled")
+    assert built == {f"sm_{arch} {name}": 2 for arch in ARCHITECTURES for name in kernels}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

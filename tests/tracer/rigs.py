@@ -1,14 +1,15 @@
 """A traced rig of vLLM's real sampler, whose writer is run by hand."""
 
 import json
+from collections import Counter
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.logs import trace_lines
 from markertrace.format import records
 from markertrace.format.header import Markers
-from markertrace.runtime_patches.runners.v2_tracer import V2Tracer
 from markertrace.runtime_patches.tracer.disclosure import FULL_DISCLOSURE
 from markertrace.runtime_patches.tracer.layout import Shape
 from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH
@@ -29,13 +30,12 @@ class Traced:
         every_step=False,
         path=DEFAULT_PATH,
         disclosure=FULL_DISCLOSURE,
+        rig=Rig,
     ):
         self.folder, self.device = folder, device
-        self.rig = Rig(device, markers, Shape(4, 4, vocabulary, 512))
+        self.rig = rig(device, markers, Shape(4, 4, vocabulary, 512))
         self.log = rig_log(folder / "trace", markers, device.type)
-        self.tracer = self.rig.tracer = V2Tracer(
-            self.rig.sampler, markers, self.rig.shape, self.log, every_step, path, disclosure
-        )
+        self.tracer = self.rig.trace(markers, self.log, every_step=every_step, path=path, disclosure=disclosure)
         self.prompts, self.outputs = {}, {}
 
     def add(self, name, budget, prompt=(OPEN, R), **settings):
@@ -51,8 +51,10 @@ class Traced:
 
     def step(self, *names, drafts=0, logits=None):
         logits = self.logits(len(names) * (drafts + 1)) if logits is None else logits.to(self.device)
-        for name, tokens in self.rig.step(dict.fromkeys(names, [R] * drafts), logits).items():
+        commits = self.rig.step(dict.fromkeys(names, [R] * drafts), logits)
+        for name, tokens in commits.items():
             self.outputs[name] += tokens
+        return commits
 
     def logged(self, name, kind):
         """The JSON of a request's records of one kind, as far as they are written."""
@@ -61,7 +63,7 @@ class Traced:
 
     def entries(self):
         """Ends every request as an abort, and has the analyzer judge them."""
-        for name in list(self.rig.histories):
+        for name in self.rig.names():
             self.rig.remove(name)
         self.tracer.writer.drain(everything=True)
         with (self.folder / "responses").open("w") as file:
@@ -73,3 +75,30 @@ class Traced:
 
     def reasons(self):
         return {name: [reason["code"] for reason in entry["reasons"]] for name, entry in self.entries().items()}
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        may_block = name in ("copy_", "to") and not (kwargs or {}).get("non_blocking")
+        self.names.append(f"blocking {name}" if may_block else name)
+        return function(*args, **(kwargs or {}))
+
+
+def calls_of_a_step(traced, drafts, monkeypatch):
+    """Counts every torch call, launch and wait of one step of the request "a". Nothing is launched."""
+    from triton.compiler import CompiledKernel
+    from triton.runtime.jit import KernelInterface
+
+    batch, logits, calls = traced.rig.batch({"a": [R] * drafts}), traced.logits(drafts + 1), Calls()
+    with monkeypatch.context() as patch, calls:
+        for kernel_type in (KernelInterface, CompiledKernel):
+            patch.setattr(kernel_type, "__getitem__", lambda *_: lambda *a, **k: calls.names.append("launch"))
+        for module in (torch.cuda, torch.accelerator):
+            patch.setattr(module, "synchronize", lambda *a: calls.names.append("synchronize"))
+        traced.rig.sample_and_commit(batch, logits)
+    return Counter(calls.names)

@@ -9,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.overrides import TorchFunctionMode
 
 from markertrace.format import records
 from markertrace.format.header import Markers
@@ -19,7 +18,7 @@ from markertrace.runtime_patches.tracer.disclosure import Disclosure
 from markertrace.runtime_patches.tracer.pacing import Pacer
 from markertrace.runtime_patches.tracer.requests import Request, SlotTenure
 from markertrace.runtime_patches.tracer.settings import DEFAULT_PATH, PLAIN_PATH, StepPath
-from tests.tracer.rigs import CLOSE, MARKERS, OPEN, R, Traced
+from tests.tracer.rigs import CLOSE, MARKERS, OPEN, R, Traced, calls_of_a_step
 
 
 @pytest.fixture
@@ -184,38 +183,16 @@ def test_no_two_stores_can_share_a_cell_of_the_scratch(ids, aligned):
     assert (stride % 16 == 0) == aligned
 
 
-class Calls(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        blocking_copy = function.__name__ == "copy_" and not (kwargs or {}).get("non_blocking")
-        self.names.append("blocking copy" if blocking_copy else function.__name__)
-        return function(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize(("budget", "drafts", "launches"), [(1, 3, 3), (1, 0, 3), (None, 3, 2)])
 @pytest.mark.parametrize(("path", "copies"), [(DEFAULT_PATH, 1), (PLAIN_PATH, 1), (StepPath("direct", "mapped"), 0)])
 def test_a_step_costs_three_launches_and_one_copy_and_never_waits(
     device, tmp_path, monkeypatch, path, copies, budget, drafts, launches
 ):
     """Counts all that tracing adds on the worker's thread. Whatever is not in the list below could wait."""
-    from collections import Counter
-
-    from triton.compiler import CompiledKernel
-    from triton.runtime.jit import KernelInterface
 
     def count(tracer):
         traced.rig.tracer = tracer
-        batch, logits, calls = traced.rig.batch({"a": [R] * drafts}), traced.logits(drafts + 1), Calls()
-        with monkeypatch.context() as patch, calls:
-            for kernel_type in (KernelInterface, CompiledKernel):
-                patch.setattr(kernel_type, "__getitem__", lambda *_: lambda *a, **k: calls.names.append("launch"))
-            for module in (torch.cuda, torch.accelerator):
-                patch.setattr(module, "synchronize", lambda *a: calls.names.append("synchronize"))
-            traced.rig.sample_and_commit(batch, logits)
-        return Counter(calls.names)
+        return calls_of_a_step(traced, drafts, monkeypatch)
 
     traced = Traced(device, tmp_path, path=path)
     traced.add("a", budget)

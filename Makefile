@@ -28,6 +28,7 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.tracer
+	$(BIN)/python -m benchmarks.tracer_v1
 	$(BIN)/python -m benchmarks.live
 	$(BIN)/python -m benchmarks.analyzer
 	$(BIN)/python -m benchmarks.lookup

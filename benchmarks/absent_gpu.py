@@ -28,7 +28,8 @@ def _load_nothing(kernel):
     kernel._run, kernel.module, kernel.function = _count, 1, 1
 
 
-def install():
+def install(wheel=None):
+    """vLLM comes from that unpacked wheel, or else from the files of the installed one."""
     triton.runtime.driver.set_active(Driver())
     CompiledKernel._init_handles = _load_nothing
-    source_tree.install(Path(importlib.util.find_spec("vllm").origin).parent.parent, "cpu")
+    source_tree.install(wheel or Path(importlib.util.find_spec("vllm").origin).parent.parent, "cpu")

@@ -63,7 +63,8 @@ def _sampler_files(wheel: Path) -> Iterator[Path]:
         if is_taken_from_the_wheel(".".join(path.relative_to(wheel).with_suffix("").parts)):
             yield path
     for name in ("vllm/__init__.py", *WATCHED_FILES):
-        yield wheel / name
+        if (wheel / name).exists():
+            yield wheel / name
     (metadata,) = wheel.glob("*.dist-info")
     yield metadata / "METADATA"
     yield metadata / "licenses/LICENSE"

@@ -41,9 +41,9 @@ def _start(worker: Any) -> None:
     runner = runner_of(worker.model_runner)
     runner.check()
     refusals.check_config(worker.vllm_config)
+    build = describe_installed_build(runner.name)
     if live_mode(os.environ) is not LiveMode.OFF:
-        live_start.check_server()
-    build = describe_installed_build()
+        live_start.check_server(runner.name)
     _wait_for_ranks(RANK_SKEW_S, "Set MARKERTRACE=1 on every node.")
     if get_pp_group().is_last_rank:  # no other stage samples
         _start_sampling_rank(worker, runner, settings, build)

@@ -11,33 +11,55 @@ from pathlib import Path
 
 from markertrace.files import indented_json
 from markertrace.runtime_patches.builds import releases
-from markertrace.runtime_patches.builds.files import Reader, folder_reader, hash_of
-from markertrace.runtime_patches.builds.fingerprints import hooked_functions
+from markertrace.runtime_patches.builds.files import Reader, folder_reader
+from markertrace.runtime_patches.builds.fingerprints import Sources
+from markertrace.runtime_patches.builds.needs import RUNNERS, live_groups, runners_with_a_budget
+from markertrace.runtime_patches.builds.releases import SUPPORTED, Function, Release
 from markertrace.runtime_patches.patches import pinning
 from scripts.wheels import unpacked
 
 PATCHES = Path(pinning.__file__).parent
+_WITH_SPLIT_TOP_P = ("0.30.0", "0.31.0", "0.32.0")
 # Name, order, the releases that need the fix, and those that do not.
 FIXES = (
-    ("split-top-p", 20, ("0.30.0", "0.31.0", "0.32.0"), ("0.33.0", "0.34.0", "0.35.0")),
-    ("eos-override", 30, ("0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0"), ()),
+    ("split-top-p", 20, _WITH_SPLIT_TOP_P, tuple(each for each in SUPPORTED if each not in _WITH_SPLIT_TOP_P)),
+    ("eos-override", 30, SUPPORTED, ()),
 )
 
 
-def measure(version: str) -> dict[str, object]:
+def measure(version: str) -> Release:
     read = folder_reader(unpacked(version))
-    functions = hooked_functions(read, releases.ALL_HOOKS)
+    sources, runners = Sources(read), runners_with_a_budget(read)
+    groups = [group for runner in runners for group in (RUNNERS[runner].tracing, *live_groups(read, runner))]
+    functions = {}
+    for hook in (hook for group in groups for hook in group.pinned_hooks):
+        if (function := sources.function(hook)) is None:
+            raise SystemExit(f"vLLM {version} has no {hook.name} in {hook.file}.")
+        functions[hook.key] = function
     metadata = (read(f"vllm-{version}.dist-info/METADATA") or b"").decode()
-    return {
-        "torch": re.findall(r"^Requires-Dist: torch==([\d.]+)", metadata, re.MULTILINE)[0],
-        "functions": {hook.name: asdict(functions[hook.name]) for hook in releases.ALL_HOOKS if hook.leading is None},
-        "files": {path: hash_of(read, path) for path in releases.WATCHED_FILES},
-    }
+    torch = re.findall(r"^Requires-Dist: torch==([\d.]+)", metadata, re.MULTILINE)[0]
+    return Release(version, torch, runners, functions)
 
 
 def release_pins() -> bytes:
-    measured = {version: measure(version) for version in releases.SUPPORTED}
-    return indented_json({"schema": releases.SCHEMA, "releases": measured})
+    measured = [measure(version) for version in SUPPORTED]
+    keys = sorted({key for release in measured for key in release.functions})
+    return indented_json(
+        {
+            "schema": releases.SCHEMA,
+            "releases": {release.version: {"torch": release.torch, "runners": release.runners} for release in measured},
+            "functions": {key: _bodies(key, measured) for key in keys},
+        }
+    )
+
+
+def _bodies(key: str, measured: list[Release]) -> list[dict[str, object]]:
+    """Each body that a function has had, with the releases that have it."""
+    versions: dict[Function, list[str]] = {}
+    for release in measured:
+        if key in release.functions:
+            versions.setdefault(release.functions[key], []).append(release.version)
+    return [{"releases": having_it, **asdict(function)} for function, having_it in versions.items()]
 
 
 def manifest(name: str, order: int, affected: tuple[str, ...], unaffected: tuple[str, ...]) -> bytes:

@@ -77,8 +77,16 @@ class _CopiedBuffer:
         self.np = self.cpu.numpy()
         self._on_device = self.cpu.to(self.device_type)
 
-    def uva(self, count: int | None = None) -> Any:
+    def _copied(self, count: int | None = None) -> Any:
         return self._on_device[:count].copy_(self.cpu[:count])
+
+    uva: Any = _copied
+
+
+class _EarlierCopiedBuffer(_CopiedBuffer):
+    """Before 0.30, `uva` is a tensor and not a method."""
+
+    uva = property(_CopiedBuffer._copied)
 
 
 def _to_device(data: Any, device: Any = None, dtype: Any = None, out: Any = None) -> Any:
@@ -152,4 +160,5 @@ def install(root: Path, device_type: str) -> None:
     sys.meta_path.insert(0, _Finder(root, _answers(device_type)))
     _CopiedBuffer.device_type = device_type
     buffers: Any = importlib.import_module("vllm.v1.worker.gpu.buffer_utils")
-    buffers.UvaBuffer = buffers.NonUvaBuffer = _CopiedBuffer
+    stand_in = _CopiedBuffer if hasattr(buffers.UvaBuffer, "uva") else _EarlierCopiedBuffer
+    buffers.UvaBuffer = buffers.NonUvaBuffer = stand_in

@@ -18,8 +18,8 @@ from markertrace.runtime_patches.image.opening import open_image
 from markertrace.runtime_patches.image.registry import Registry
 from markertrace.runtime_patches.image.scan import find_vllm
 from markertrace.runtime_patches.patches import diffs, overlay, pinning, targets
-from markertrace.runtime_patches.patches.catalog import Patch, catalog, earlier_versions, select
-from markertrace.runtime_patches.patches.check import BuildCheck, check
+from markertrace.runtime_patches.patches.catalog import Patch, catalog, does_less, select
+from markertrace.runtime_patches.patches.check import BuildCheck, RunnerCheck, check
 from markertrace.runtime_patches.patches.compose import compose
 from markertrace.runtime_patches.patches.manifests import SourcePatch
 from markertrace.runtime_patches.patches.targets import Target
@@ -33,7 +33,7 @@ Folder = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help="BuildCheck a vLLM build, and patch it by file hash.")
+    group = typer.Typer(no_args_is_help=True, help="Check a vLLM build, and patch it by file hash.")
     group.command("list")(list_command)
     group.command("check")(check_command)
     group.command("apply")(apply_command)
@@ -98,8 +98,8 @@ def apply_command(
         _print_json({"schema": "markertrace-apply/1", "patches": [dataclasses.asdict(each) for each in outcomes]})
     else:
         for outcome in outcomes:
-            is_earlier = outcome.digest in [version.digest for version in earlier_versions(outcome.name)]
-            note = ", in an earlier version that does less; see docs/patches.md" if is_earlier else ""
+            is_partial = does_less(outcome.name, outcome.digest)
+            note = ", in an earlier version that does less; see docs/patches.md" if is_partial else ""
             print(f"{outcome.name}: {outcome.status}{note}")
 
 
@@ -155,12 +155,10 @@ def _open(
 
 def _describe(result: BuildCheck) -> list[str]:
     lines = [f"{result.status}: vLLM {result.version} in {result.location}"]
+    for name, runner in result.runners.items():
+        lines.append(f"  {name.upper()} model runner: {runner.status}")
+        lines += [f"    {line}" for line in _describe_runner(runner, result.reason)]
     build = result.build
-    if build and build.unlisted:
-        lines.append("  unlisted build: it is traced only if the marker gate passes on it")
-        lines += [f"  accepted: {difference}" for difference in result.differences]
-    elif build:
-        lines.append(f"  hooked functions: those of {' and '.join(build.releases)}")
     if build and build.patches:
         how = "in place" if build.overlay else "by a layer"
         lines.append(f"  patched {how}: {', '.join(build.patches)}")
@@ -168,6 +166,20 @@ def _describe(result: BuildCheck) -> list[str]:
     if result.reason:
         lines.append(result.reason)
     return lines
+
+
+def _describe_runner(runner: RunnerCheck, main_reason: str | None) -> Iterator[str]:
+    build = runner.build
+    if build and build.unlisted:
+        yield "unlisted build: it is traced only if the marker gate passes on it"
+        yield from (f"accepted: {difference}" for difference in runner.differences)
+    elif build:
+        yield f"hooked functions: {'a mix of ' if build.mixed else ''}those of {' and '.join(build.releases)}"
+    yield from (f"without {feature}: {cause}" for feature, cause in runner.without.items())
+    if runner.unchecked:
+        yield f"not checked, as the build lacks them: {', '.join(runner.unchecked)}"
+    if runner.reason and runner.reason != main_reason:  # that one ends the report
+        yield runner.reason
 
 
 def _print_json(document: object) -> None:

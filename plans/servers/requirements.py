@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from markertrace.analyzers.logs import ServerStart
-from markertrace.format.header import MARKERS_ONLY, ROCM
+from markertrace.format.header import MARKERS_ONLY, ROCM, Build
 from markertrace.plans.recording.events import CandidateFacts, Check, CheckStatus
 from markertrace.plans.spec.plan import Plan
 from markertrace.runtime_patches.image.build_record import Attestation
@@ -86,10 +86,19 @@ class Requirements:
         # The one patch that is no SourcePatch is the tracer, which wrote the header.
         if patch.name in header.build.patches or not isinstance(patch, SourcePatch):
             return Check(name, "passed", "The header shows it.")
-        releases_without_need = {release for pin in patch.pins if not pin.needed for release in pin.releases}
-        if releases_without_need.intersection(header.build.releases):
+        if _does_without(header.build, patch):
             return Check(name, "passed", "This vLLM does not need it.")
         return Check(name, self._when_unmet, f"The candidate lacks the patch {patch.name}.")
+
+
+def _does_without(build: Build, patch: SourcePatch) -> bool:
+    """Releases with the same hooked functions can differ in a patch's files, so the files' hashes come first."""
+    unaffected = [pin for pin in patch.pins if not pin.needed]
+    if all(path in build.sources for path in patch.paths):
+        for pin in patch.pins:
+            if all(build.sources[path] == change.before for path, change in pin.files.items()):
+                return not pin.needed
+    return bool(build.releases) and set(build.releases) <= {release for pin in unaffected for release in pin.releases}
 
 
 def _check_attestation(attestation: Attestation, facts: CandidateFacts) -> Check:

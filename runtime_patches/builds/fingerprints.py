@@ -1,4 +1,4 @@
-"""Fingerprints of functions, taken from source text without running it."""
+"""Fingerprints of functions and the names of fields, taken from source text without running it."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import ast
 import hashlib
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from markertrace.errors import Refused
 from markertrace.runtime_patches.builds.files import Reader
-from markertrace.runtime_patches.builds.releases import HOOKS, Function, Hook
+from markertrace.runtime_patches.builds.needs import Hook
+from markertrace.runtime_patches.builds.releases import Function
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -24,28 +25,50 @@ def parse(source: bytes, path: str) -> ast.Module:
         raise Refused(f"{path} is not Python that this interpreter can read: {error}.") from None
 
 
-def hooked_functions(read: Reader, hooks: Sequence[Hook] = HOOKS) -> dict[str, Function]:
-    """Each of these functions that the build has, by name."""
-    found = {}
-    for file in dict.fromkeys(hook.file for hook in hooks):
-        module = parse(read(file) or b"", file)
-        for hook in hooks:
-            if hook.file == file and (function := _measure(module, hook.name)):
-                found[hook.name] = function
-    return found
+class Sources:
+    """A build's Python files, each parsed once."""
+
+    def __init__(self, read: Reader) -> None:
+        self.read = read
+        self._modules: dict[str, ast.Module] = {}
+
+    def has(self, file: str) -> bool:
+        return self.read(file) is not None
+
+    def function(self, hook: Hook) -> Function | None:
+        return _measure(self._module(hook.file), hook.name)
+
+    def names_in(self, file: str, owner: str) -> set[str]:
+        """The attributes that the class `owner` defines or sets on `self`. With no owner, the module's names."""
+        scope = _scope(self._module(file), owner)
+        names = {name for statement in scope for name in _bound_names(statement)}
+        if owner:
+            nodes = (node for statement in scope for node in ast.walk(statement))
+            stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+            names.update(node.attr for node in stores if ast.unparse(node.value) == "self")
+        return names
+
+    def _module(self, file: str) -> ast.Module:
+        if file not in self._modules:
+            self._modules[file] = parse(self.read(file) or b"", file)
+        return self._modules[file]
+
+
+def _scope(module: ast.Module, owner: str) -> list[ast.stmt]:
+    """The statements of the class `owner`, or with no owner those of the module."""
+    if not owner:
+        return module.body
+    classes = [node for node in module.body if isinstance(node, ast.ClassDef) and node.name == owner]
+    return classes[-1].body if classes else []
 
 
 def _measure(module: ast.Module, dotted: str) -> Function | None:
     """The function `name` or `Class.name`, or None if the module does not define it."""
     owner, _, name = dotted.rpartition(".")
-    scope = module.body
-    if owner:
-        classes = [node for node in scope if isinstance(node, ast.ClassDef) and node.name == owner]
-        scope = classes[-1].body if classes else []
     # A later definition or assignment replaces the function, so every statement that binds it is part of it.
-    bindings = [node for node in scope if _binds(node, name)]
+    bindings = [node for node in _scope(module, owner) if name in _bound_names(node)]
     if owner:
-        bindings += [node for node in module.body if _binds(node, dotted)]
+        bindings += [node for node in module.body if dotted in _bound_names(node)]
     definitions = [node for node in bindings if isinstance(node, _Definition)]
     if not definitions:
         return None
@@ -53,15 +76,17 @@ def _measure(module: ast.Module, dotted: str) -> Function | None:
     return Function(hashlib.sha256(text.encode()).hexdigest(), tuple(_parameters(definitions[-1].args)))
 
 
-def _binds(node: ast.AST, name: str) -> bool:
-    """Whether a statement defines, imports or assigns `name`."""
+def _bound_names(node: ast.AST) -> Iterator[str]:
+    """What a statement defines, imports or assigns."""
     if isinstance(node, _Definition | ast.ClassDef):
-        return node.name == name
-    if isinstance(node, ast.alias):
-        return (node.asname or node.name) == name
-    if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
-        return ast.unparse(node) == name
-    return any(_binds(child, name) for child in ast.iter_child_nodes(node))
+        yield node.name
+    elif isinstance(node, ast.alias):
+        yield node.asname or node.name
+    elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+        yield ast.unparse(node)
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _bound_names(child)
 
 
 def _parameters(arguments: ast.arguments) -> Iterator[str]:

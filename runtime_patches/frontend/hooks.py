@@ -12,7 +12,7 @@ from typing import Any
 
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.builds.comparison import why_unrecognised
-from markertrace.runtime_patches.builds.releases import FRONT_END
+from markertrace.runtime_patches.builds.needs import FRONT_END
 from markertrace.runtime_patches.frontend.outputs import Listener, Outputs, guarded
 from markertrace.runtime_patches.runners.refusals import say
 from markertrace.runtime_patches.tracer.stop_ids import note_stale_stop_ids

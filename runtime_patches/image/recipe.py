@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import markertrace
 from markertrace.errors import Refused
-from markertrace.runtime_patches.builds.comparison import compare
 from markertrace.runtime_patches.builds.files import hash_of, sha256
-from markertrace.runtime_patches.builds.ledger import LEDGER, Change, Ledger, read_accepted
+from markertrace.runtime_patches.builds.ledger import LEDGER, Change, Ledger
 from markertrace.runtime_patches.image import build_record
 from markertrace.runtime_patches.image.build_record import BaseLayer, BuildReceipt, Pinned, PlatformBuild
 from markertrace.runtime_patches.image.images import Image, ImageSource, digest_of
@@ -101,7 +100,7 @@ def _prepare(source: ImageSource, image: Image, recipe: Recipe, revision: str) -
         base_settings=build_record.settings_of(image),
         vllm_root=f"/{vllm.root}",
         patches=result.outcomes,
-        unlisted=bool(read_accepted(result.read) and compare(result.read).differences),
+        unlisted=identify.is_unlisted(result.read),
         labels=labels,
         layer=digest_of(tar),
         files={path: sha256(content) for path, content in files.items()},

@@ -19,6 +19,7 @@ from markertrace.errors import MarkertraceError, Refused
 from markertrace.files import MAX_SMALL_FILE_BYTES
 from markertrace.runtime_patches.builds.files import sha256
 from markertrace.runtime_patches.builds.ledger import ACCEPTED, LEDGER
+from markertrace.runtime_patches.builds.needs import CHECKED_FILES, RUNNERS
 from markertrace.runtime_patches.builds.releases import WATCHED_FILES
 from markertrace.runtime_patches.image.images import Image, Layer, layer_members, plain_path
 from markertrace.runtime_patches.patches.targets import VERSION_FILE
@@ -79,9 +80,8 @@ class Installation:
 def find_vllm(
     image: Image, needed: Collection[str] = (), probed: Collection[str] = (), root: str | None = None
 ) -> Installation:
-    """Read layers until they show the watched files and those `needed`. Those `probed` are taken if they are met."""
-    needed = {*WATCHED_FILES, *needed}
-    wanted = sorted({*needed, *probed, LEDGER, ACCEPTED, INSTALLED, VERSION_FILE})
+    """Read layers until they show a runner's files and those `needed`. Those `probed` are taken if they are met."""
+    wanted = sorted({*CHECKED_FILES, *needed, *probed, LEDGER, ACCEPTED, INSTALLED, VERSION_FILE})
     python_path = image.folders_in("PYTHONPATH")
     # A vLLM at the head of PYTHONPATH is the one that runs, in whichever layer it lies.
     expected_root = next(iter(python_path), None) if root is None else root
@@ -104,7 +104,11 @@ def _is_enough(seen: Installation, needed: Collection[str], asked: str | None) -
     """Whether one vLLM has all that is needed. A source tree may be only a copy, so it counts only if asked for."""
     roots = filter(_is_site, _roots(seen)) if asked is None else [plain_path(asked)]
     views = (Installation(root, seen.files) for root in roots)
-    return any(view.site_packages and all(view.path(name) in seen.files for name in needed) for view in views)
+    return any(
+        view.site_packages and all(view.path(name) in seen.files for name in (*runner.hashed_files, *needed))
+        for view in views
+        for runner in RUNNERS.values()
+    )
 
 
 def _is_site(folder: str) -> bool:

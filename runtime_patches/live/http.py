@@ -91,3 +91,16 @@ def add_middleware_to(app_module: Any) -> None:
         stock(args, app, *more, **options)
 
     app_module.init_entrypoints_middleware = init_entrypoints_middleware
+
+
+@functools.cache
+def add_middleware_with_the_first_routes(routes_module: Any) -> None:
+    """The same before vLLM 0.29, where the function that builds an application adds its middleware inline."""
+    stock = routes_module.register_vllm_serve_api_routers
+
+    @functools.wraps(stock)
+    def register_vllm_serve_api_routers(app: Any, *more: Any, **options: Any) -> None:
+        app.add_middleware(FieldMiddleware)
+        stock(app, *more, **options)
+
+    routes_module.register_vllm_serve_api_routers = register_vllm_serve_api_routers

@@ -8,7 +8,8 @@ from typing import Any
 
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.builds.comparison import why_unrecognised
-from markertrace.runtime_patches.builds.releases import FRONT_END, LIVE
+from markertrace.runtime_patches.builds.files import installed_reader
+from markertrace.runtime_patches.builds.needs import live_groups
 from markertrace.runtime_patches.frontend import hooks
 from markertrace.runtime_patches.live import engine, front_hooks, outlets
 from markertrace.runtime_patches.live.follower import Follower
@@ -25,8 +26,8 @@ def register() -> None:
     hooks.subscribe("live verdicts", _follow)
 
 
-def check_server() -> None:
-    """Call in each worker, before weights load."""
+def check_server(runner: str | None = None) -> None:
+    """Call in each worker, with its runner's name, before weights load. A front end has no runner."""
     from vllm import envs
 
     if envs.VLLM_USE_RUST_FRONTEND:
@@ -34,11 +35,10 @@ def check_server() -> None:
             "Live verdicts are made in vLLM's Python front end, and VLLM_USE_RUST_FRONTEND=1 replaces that with the "
             f"Rust one. Unset it, or unset {SWITCH}."
         )
-    for group in (FRONT_END, LIVE):
-        if differences := why_unrecognised(group):
-            raise Refused(
-                f"Live verdicts cannot be had from this vLLM: {differences}. Use a listed release, or unset {SWITCH}."
-            )
+    if differences := why_unrecognised(*live_groups(installed_reader(), runner)):
+        raise Refused(
+            f"Live verdicts cannot be had from this vLLM: {differences}. Use a listed release, or unset {SWITCH}."
+        )
 
 
 def check_ranks_agree(group: Any, is_live: bool) -> None:

@@ -15,7 +15,7 @@ Patch = SourcePatch | Payload
 
 FIXES = ("split-top-p", "eos-override")
 #: The manifests of fixes as an earlier markertrace shipped them, newest first. Ledgers and receipts name their digests.
-_EARLIER_MANIFESTS = {"eos-override": ("eos-override.1.json",)}
+_EARLIER_MANIFESTS = {"split-top-p": ("split-top-p.1.json",), "eos-override": ("eos-override.1.json",)}
 
 
 def catalog() -> dict[str, Patch]:
@@ -29,8 +29,14 @@ def fixes() -> tuple[SourcePatch, ...]:
 
 
 def earlier_versions(name: str) -> tuple[SourcePatch, ...]:
-    """Each does a part of what today's fix of this name does, and touches fewer files."""
+    """Each is pinned to fewer releases than today's fix of this name, and may do only a part of what that does."""
     return tuple(manifests.load(Path(__file__).with_name(file)) for file in _EARLIER_MANIFESTS.get(name, ()))
+
+
+def does_less(name: str, digest: str) -> bool:
+    """Whether this is an earlier version of a shipped fix that differs from today's in more than its pins."""
+    diffs_today = [fix.diff for fix in fixes()]
+    return any(earlier.digest == digest and earlier.diff not in diffs_today for earlier in earlier_versions(name))
 
 
 def is_version_of(name: str, wanted_digest: str, found_digest: str | None) -> bool:

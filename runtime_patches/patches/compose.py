@@ -10,7 +10,9 @@ from markertrace.errors import Refused
 from markertrace.runtime_patches.builds import ledger as notes
 from markertrace.runtime_patches.builds.comparison import compare
 from markertrace.runtime_patches.builds.files import Reader, hash_of, sha256
+from markertrace.runtime_patches.builds.fingerprints import Sources
 from markertrace.runtime_patches.builds.ledger import AppliedPatch, Change, Ledger
+from markertrace.runtime_patches.builds.needs import RUNNERS, runners_with_a_budget
 from markertrace.runtime_patches.builds.releases import WATCHED_FILES
 from markertrace.runtime_patches.patches import identify
 from markertrace.runtime_patches.patches.catalog import Patch, earlier_versions
@@ -62,16 +64,21 @@ def compose(read: Reader, patches: Sequence[Patch], *, base: str | None = None, 
     if accept and (accepted := acceptance(result.read)):
         result.written[notes.ACCEPTED] = accepted
     if any(isinstance(patch, Payload) for patch in patches):
-        identify.identify_files(result.read)  # refuses to add the tracer to a build that it cannot trace
+        identify.identify_sources(Sources(result.read))  # refuses to add the tracer to a build that it cannot trace
     return result
 
 
 def acceptance(read: Reader) -> bytes | None:
-    """The note that pins this build's hooked functions, or None where they are a listed release's."""
-    comparison = compare(read)
-    if not comparison.acceptable:
-        raise identify.refusal(comparison)
-    return notes.encode_accepted(comparison.fingerprints) if comparison.differences else None
+    """The note that pins this build's hooked functions, on each runner where they are not listed releases'."""
+    sources, main_runner = Sources(read), identify.main_runner(read)
+    fingerprints: dict[str, str] = {}
+    for runner in runners_with_a_budget(read):
+        comparison = compare(sources, RUNNERS[runner].tracing)
+        if runner == main_runner and not comparison.acceptable:
+            raise identify.refusal(comparison)
+        if comparison.differences and comparison.acceptable:
+            fingerprints.update(comparison.fingerprints)
+    return notes.encode_accepted(fingerprints) if fingerprints else None
 
 
 def fitting_pin(patch: SourcePatch, read: Reader) -> Pin | None:

@@ -15,9 +15,9 @@ from markertrace.runtime_patches.builds.files import installed_folder
 from markertrace.runtime_patches.patches.identify import identify
 
 
-def describe_build(site_packages: Path, vllm_version: str) -> Build:
-    """Raises Refused for a vLLM that cannot be traced exactly."""
-    identified = identify(site_packages)
+def describe_build(site_packages: Path, vllm_version: str, runner: str | None = None) -> Build:
+    """Raises Refused for a vLLM that cannot be traced exactly on that runner, or else on its main one."""
+    identified = identify(site_packages, runner)
     sources = {name: _imported_hash(site_packages, name) for name in identified.files}
     sources["markertrace"] = source.hash_of_files(source.image_files())
     return Build(
@@ -34,8 +34,8 @@ def describe_build(site_packages: Path, vllm_version: str) -> Build:
     )
 
 
-def describe_installed_build() -> Build:
-    return describe_build(installed_folder(), importlib.import_module("vllm").__version__)
+def describe_installed_build(runner: str | None = None) -> Build:
+    return describe_build(installed_folder(), importlib.import_module("vllm").__version__, runner)
 
 
 def _imported_hash(site_packages: Path, name: str) -> str:

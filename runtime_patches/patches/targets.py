@@ -27,9 +27,13 @@ class Target:
 
     @property
     def version(self) -> str:
-        """What the build calls itself. For display only."""
-        found = re.search(rb"""__version__ = .*?['"]([\w.+!-]{1,80})['"]""", self.read(VERSION_FILE) or b"")
-        return found[1].decode() if found else "unversioned"
+        return version_of(self.read)
+
+
+def version_of(read: Reader) -> str:
+    """What a build calls itself. For display only."""
+    found = re.search(rb"""__version__ = .*?['"]([\w.+!-]{1,80})['"]""", read(VERSION_FILE) or b"")
+    return found[1].decode() if found else "unversioned"
 
 
 def open_target(path: Path | None) -> Target:

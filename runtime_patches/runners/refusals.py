@@ -50,7 +50,7 @@ def check_config(config: Any) -> None:
     model, speculative = config.model_config, config.speculative_config
     if model.runner_type != "generate":
         raise Refused(f"This is a {model.runner_type} model, so it samples no tokens. Unset MARKERTRACE for it.")
-    if model.is_diffusion:
+    if getattr(model, "is_diffusion", False):  # new in 0.24
         raise Refused("Diffusion models bring their own sampler, which cannot be traced. Unset MARKERTRACE for it.")
     if not all(markers_of(config)):
         raise Refused(_why_no_markers(getattr(config.reasoning_config, "reasoning_parser", "")))

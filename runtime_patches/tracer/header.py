@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from markertrace.errors import Refused
 from markertrace.format.header import Build, Device, Header, Markers, SelftestSummary, Topology
 from markertrace.format.roles import roles_in
 from markertrace.runtime_patches.tracer.layout import Shape
@@ -12,8 +13,33 @@ from markertrace.runtime_patches.tracer.settings import StepPath, TracerSettings
 
 def markers_of(config: Any) -> Markers:
     reasoning = config.reasoning_config
-    names = ("reasoning_start_token_ids", "reasoning_end_token_ids", "natural_reasoning_end_token_ids")
-    return Markers(*(tuple(getattr(reasoning, name, None) or ()) for name in names))
+    if reasoning is None or not (reasoning.reasoning_start_token_ids and reasoning.reasoning_end_token_ids):
+        return Markers((), (), ())
+    start, forced_end = tuple(reasoning.reasoning_start_token_ids), tuple(reasoning.reasoning_end_token_ids)
+    if hasattr(reasoning, "natural_reasoning_end_token_ids"):
+        return Markers(start, forced_end, tuple(reasoning.natural_reasoning_end_token_ids or ()))
+    return Markers(start, forced_end, _parsers_end(config) or forced_end)
+
+
+def _parsers_end(config: Any) -> tuple[int, ...]:
+    """The reasoning parser's end marker, if it has one. From 0.28 on vLLM derives the natural end in this way."""
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    name, plugin = config.reasoning_config.reasoning_parser, config.structured_outputs_config.reasoning_parser_plugin
+    if not name:
+        return ()
+    try:
+        if plugin and name not in ReasoningParserManager.list_registered():  # vLLM does not load it in a worker
+            ReasoningParserManager.import_reasoning_parser(plugin)
+        tokenizer = cached_tokenizer_from_config(config.model_config)
+        text = ReasoningParserManager.get_reasoning_parser(name)(tokenizer).reasoning_end_str
+        return tuple(tokenizer.encode(text, add_special_tokens=False)) if text else ()
+    except Exception as error:
+        raise Refused(
+            f"The reasoning parser {name} could not be asked for its end marker ({error!r:.300}). "
+            "Check that every node has the tokenizer and any --reasoning-parser-plugin, or serve vLLM 0.28 or later."
+        ) from None
 
 
 def header_of(
@@ -39,7 +65,7 @@ def header_of(
             dp=parallel.data_parallel_size,
             dp_rank=parallel.data_parallel_index,
             drafts=shape.rows - 1,
-            sharded=bool(parallel.enable_batch_sharded_sampling),
+            sharded=bool(getattr(parallel, "enable_batch_sharded_sampling", False)),  # new in 0.29
         ),
         markers=markers_of(config),
         shaping=_shaping(config),

@@ -14,7 +14,8 @@ from markertrace.errors import MarkertraceError
 from markertrace.rehearsal.model import write_model
 from markertrace.runtime_patches.builds import comparison
 from markertrace.runtime_patches.builds.files import folder_reader
-from markertrace.runtime_patches.builds.releases import FRONT_END, OUTPUT_PROCESSOR
+from markertrace.runtime_patches.builds.needs import FRONT_END
+from markertrace.runtime_patches.builds.releases import OUTPUT_PROCESSOR
 from markertrace.runtime_patches.frontend import hooks
 from markertrace.runtime_patches.frontend.outputs import Listener
 from markertrace.runtime_patches.tracer.stop_ids import note_stale_stop_ids, stop_ids_of

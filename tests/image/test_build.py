@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from markertrace.errors import Refused
-from markertrace.runtime_patches.builds.releases import BUDGET, SAMPLER, TOP_P, WATCHED_FILES
+from markertrace.runtime_patches.builds.releases import BUDGET, SAMPLER, TOP_P, V2_FILES
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import select
 from markertrace.runtime_patches.patches.identify import identify
@@ -138,8 +138,8 @@ def test_a_vllm_that_a_later_layer_removed_is_not_found(rig, small_base, whiteou
 def test_hard_links_are_followed_and_folders_keep_their_owner(rig):
     site = "home/app/.local/lib/python3.12/site-packages"
     files = {"./home/app": {"type": tarfile.DIRTYPE, "mode": 0o750, "uid": 1000}}
-    files |= {f"./cache/{name}": stock(name) for name in WATCHED_FILES}
-    files |= {f"./{site}/{name}": {"type": tarfile.LNKTYPE, "linkname": f"./cache/{name}"} for name in WATCHED_FILES}
+    files |= {f"./cache/{name}": stock(name) for name in V2_FILES}
+    files |= {f"./{site}/{name}": {"type": tarfile.LNKTYPE, "linkname": f"./cache/{name}"} for name in V2_FILES}
     context = rig.fresh()
     rig.build(rig.image(rig.layer(files)), "--context", context)
     with tarfile.open(context / "layer.tar") as layer:

@@ -12,13 +12,13 @@ import pytest
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.builds.files import sha256
 from markertrace.runtime_patches.builds.ledger import LEDGER
-from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SUPPORTED, TOP_P
+from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, TOP_P
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import catalog, select
 from markertrace.runtime_patches.patches.identify import identify
 from markertrace.runtime_patches.patches.payload import DIST_INFO
 from scripts.wheels import unpacked
-from tests.patches.trees import change_the_kernel, edit, markertrace, small_copy, snapshot
+from tests.patches.trees import EVERY_RELEASE, change_the_kernel, edit, markertrace, small_copy, snapshot
 
 ALL = ("marker-trace", "split-top-p", "eos-override")
 
@@ -39,10 +39,10 @@ def test_the_list_gives_the_order_and_the_digests():
     assert listed[1]["pins"][0]["files"][TOP_P]["before"] == sha256((unpacked("0.30.0") / TOP_P).read_bytes())
 
 
-@pytest.mark.parametrize("version", SUPPORTED)
+@pytest.mark.parametrize("version", EVERY_RELEASE)
 def test_every_patch_fits_every_release_or_is_not_needed(version, tmp_path):
     site = small_copy(version, tmp_path)
-    top_p = "applied" if version < "0.33" else "not needed"
+    top_p = "applied" if "0.30" <= version < "0.33" else "not needed"
     assert apply(site, *ALL) == {"marker-trace": "applied", "split-top-p": top_p, "eos-override": "applied"}
     build = identify(site)
     assert build.patches == tuple(name for name in ALL if name != "split-top-p" or top_p == "applied")

@@ -13,11 +13,11 @@ import pytest
 
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
-from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SAMPLING_PARAMS, SUPPORTED, TOP_P
+from markertrace.runtime_patches.builds.releases import MODEL_CONFIG, SAMPLING_PARAMS, TOP_P
 from markertrace.runtime_patches.patches import overlay
 from markertrace.runtime_patches.patches.catalog import select
 from scripts.wheels import unpacked
-from tests.patches.trees import diff_of, edit, markertrace, small_copy, whole_copy
+from tests.patches.trees import EVERY_RELEASE, diff_of, edit, markertrace, small_copy, whole_copy
 from tests.releases.environments import site_packages
 
 
@@ -53,7 +53,7 @@ def generation_config(site, in_the_model, overrides):
     return scope[method.name](Config())
 
 
-@pytest.mark.parametrize("version", SUPPORTED)
+@pytest.mark.parametrize("version", EVERY_RELEASE)
 def test_eos_override_replaces_the_model_s_ids_and_adds_stop_ids(version, tmp_path):
     overlay.apply(small_copy(version, tmp_path), select(["eos-override"]))
     model = {"eos_token_id": [1, 2], "top_k": 5}

@@ -6,8 +6,14 @@ import shutil
 import subprocess
 import sys
 
-from markertrace.runtime_patches.builds.releases import BUDGET, RUNNER, WATCHED_FILES
+import pytest
+
+from markertrace.runtime_patches.builds.releases import BUDGET, RUNNER, SUPPORTED, WATCHED_FILES
 from scripts.wheels import unpacked
+
+#: Each wheel is a download of some 300 MB, so `make test` takes only these.
+USUAL_RELEASES = ("0.24.0", "0.28.0", "0.30.0", "0.32.0", "0.33.0", "0.35.0")
+EVERY_RELEASE = [pytest.param(each, marks=() if each in USUAL_RELEASES else pytest.mark.slow) for each in SUPPORTED]
 
 
 def markertrace(*arguments, env=None, cwd=None, exit=0):
@@ -21,10 +27,11 @@ def markertrace(*arguments, env=None, cwd=None, exit=0):
 
 def small_copy(version, folder, *groups):
     """Only the files that patches, the workers' hooks and these groups of hooks concern."""
-    grouped = {hook.file for group in groups for hook in group.hooks}
+    grouped = {file for group in groups for file in group.files}
     for name in (*WATCHED_FILES, *grouped, "vllm/__init__.py", "vllm/_version.py"):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(unpacked(version) / name, folder / name)
+        if (unpacked(version) / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(unpacked(version) / name, folder / name)
     return folder
 
 

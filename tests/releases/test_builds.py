@@ -9,24 +9,21 @@ from pathlib import Path
 import pytest
 
 from markertrace.errors import Refused
+from markertrace.format.header import V1, V2
 from markertrace.runtime_patches.builds import releases
 from markertrace.runtime_patches.builds.comparison import why_unrecognised
 from markertrace.runtime_patches.builds.files import folder_reader
+from markertrace.runtime_patches.builds.fingerprints import Sources
 from markertrace.runtime_patches.builds.ledger import ACCEPTED
-from markertrace.runtime_patches.builds.releases import (
-    BUDGET,
-    FRONT_END,
-    GROUPS,
-    HOOKS,
-    RUNNER,
-    SUPPORTED,
-    WATCHED_FILES,
-)
+from markertrace.runtime_patches.builds.needs import FRONT_END, RUNNERS
+from markertrace.runtime_patches.builds.releases import BUDGET, RUNNER, V1_BUDGET, V1_RUNNER, WATCHED_FILES, listed
 from markertrace.runtime_patches.patches.catalog import fixes
+from markertrace.runtime_patches.patches.check import check
 from markertrace.runtime_patches.patches.identify import identify
+from markertrace.runtime_patches.patches.targets import open_target
 from scripts import pin_releases
 from scripts.wheels import unpacked
-from tests.patches.trees import change_the_kernel, edit, make_fork, markertrace, small_copy, snapshot
+from tests.patches.trees import EVERY_RELEASE, change_the_kernel, edit, make_fork, markertrace, small_copy, snapshot
 
 
 @pytest.fixture
@@ -34,15 +31,42 @@ def site(tmp_path):
     return small_copy("0.35.0", tmp_path / "site")
 
 
-def add_a_statement(site, hook):
-    lines = (site / hook.file).read_text().splitlines(keepends=True)
+def definition(site, file, dotted):
+    """The lines of a file, and the node of one function in it."""
+    lines = (site / file).read_text().splitlines(keepends=True)
     node = ast.parse("".join(lines))
-    for name in hook.name.split("."):
+    for name in dotted.split("."):
         node = next(child for child in node.body if getattr(child, "name", None) == name)
+    return lines, node
+
+
+def take_function(site, version, file, dotted):
+    """Give the build another release's body for one function, as a nightly has."""
+    (lines, node), (other_lines, other) = definition(site, file, dotted), definition(unpacked(version), file, dotted)
+    lines[node.lineno - 1 : node.end_lineno] = other_lines[other.lineno - 1 : other.end_lineno]
+    (site / file).write_text("".join(lines))
+
+
+def checked(site, exit=0):
+    return json.loads(markertrace("patch", "check", site, "--json", exit=exit))
+
+
+def statuses(result):
+    return result["runners"][V1]["status"], result["runners"][V2]["status"]
+
+
+def add_a_statement(site, hook):
+    lines, node = definition(site, hook.file, hook.name)
     lines.insert(node.end_lineno, " " * node.body[0].col_offset + "pass\n")
     (site / hook.file).write_text("".join(lines))
 
 
+@pytest.mark.parametrize("version", EVERY_RELEASE)
+def test_a_releases_pins_are_those_of_its_wheel(version):
+    assert pin_releases.measure(version) in listed()
+
+
+@pytest.mark.slow
 def test_the_pins_are_those_of_the_released_wheels():
     assert releases.PINS.read_bytes() == pin_releases.release_pins()
 
@@ -59,16 +83,91 @@ def test_the_manifests_are_those_of_the_released_wheels(fix):
     assert (pin_releases.PATCHES / f"{fix[0]}.json").read_bytes() == pin_releases.manifest(*fix)
 
 
-@pytest.mark.parametrize("version", SUPPORTED)
-def test_each_release_is_recognised(version):
-    build = identify(unpacked(version))
-    assert version in build.releases
-    assert (build.unlisted, build.patches, build.overlay, build.files) == (False, (), False, WATCHED_FILES)
+@pytest.mark.parametrize("version", EVERY_RELEASE)
+def test_each_release_is_traceable_with_every_feature_on_each_runner_that_has_a_budget(version):
+    result = check(open_target(unpacked(version)))
+    assert result.status == "traceable"
+    assert {name: runner.status for name, runner in result.runners.items()} == {
+        V1: "traceable" if version < "0.34" else "absent",
+        V2: "traceable" if version >= "0.28" else "no budget",
+    }
+    for name, runner in result.runners.items():
+        if build := runner.build:
+            assert version in build.releases
+            assert (build.unlisted, build.mixed, build.patches, build.overlay) == (False, False, (), False)
+            assert (build.files, runner.without, runner.unchecked) == (RUNNERS[name].hashed_files, {}, ())
 
 
-@pytest.mark.parametrize("version", SUPPORTED)
-def test_each_release_has_every_group(version):
-    assert [why_unrecognised(group, folder_reader(unpacked(version))) for group in GROUPS] == [""] * len(GROUPS)
+def test_an_accepted_file_can_name_each_function_without_its_file():
+    names = [hook.name for runner in RUNNERS.values() for hook in runner.tracing.pinned_hooks]
+    assert len(names) == len(set(names))
+
+
+def test_v2_is_refused_where_it_has_no_budget():
+    with pytest.raises(Refused, match=r"0\.24\.0 has no thinking budget on the V2 .* VLLM_USE_V2_MODEL_RUNNER=0"):
+        identify(unpacked("0.24.0"), V2)
+
+
+def test_a_release_from_before_the_budgets_holder_is_refused_by_name(tmp_path):
+    site = small_copy("0.24.0", tmp_path)
+    (site / V1_BUDGET).unlink()
+    edit(site / "vllm/_version.py", "'0.24.0'", "'0.20.2'")
+    assert "vLLM 0.20.2 cannot be traced" in checked(site, exit=1)["reason"]
+    assert "Releases before 0.21" in markertrace("patch", "check", site, "--accept", exit=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.22.1", "0.23.0"])
+def test_a_release_just_before_the_listed_ones_is_left_to_accept(version, tmp_path):
+    site = small_copy(version, tmp_path, RUNNERS[V1].tracing)
+    assert "--accept" in checked(site, exit=1)["reason"]
+    assert "unlisted build" in markertrace("patch", "check", site, "--accept")
+
+
+@pytest.mark.parametrize(
+    ("older", "newer", "runner", "file", "function"),
+    [
+        ("0.33.0", "0.35.0", V2, RUNNER, "GPUModelRunner.finish_requests"),
+        pytest.param("0.25.1", "0.26.0", V1, V1_RUNNER, "GPUModelRunner._update_states", marks=pytest.mark.slow),
+    ],
+)
+def test_a_nightly_that_mixes_two_releases_needs_no_accept(older, newer, runner, file, function, tmp_path):
+    site = small_copy(older, tmp_path)
+    take_function(site, newer, file, function)
+    build = identify(site, runner)
+    assert (build.mixed, build.unlisted, len(build.releases), build.releases[0]) == (True, False, 2, older)
+    assert f"a mix of those of {older} and " in markertrace("patch", "check", site)
+
+
+def test_a_change_in_v1_leaves_a_build_traceable_on_v2_and_can_be_accepted(tmp_path):
+    site = small_copy("0.30.0", tmp_path)
+    edit(site / V1_BUDGET, "1e9", "2e9")
+    result = checked(site)
+    assert statuses(result) == ("refused", "traceable")
+    assert "_apply_forcing_to_logits" in result["runners"][V1]["reason"]
+    markertrace("patch", "check", site, "--accept")
+    assert (identify(site, V1).unlisted, identify(site, V2).unlisted) == (True, False)
+
+
+def test_a_change_in_v2_refuses_the_build_and_leaves_v1_traceable(tmp_path):
+    change_the_kernel(small_copy("0.30.0", tmp_path))
+    assert statuses(checked(tmp_path, exit=1)) == ("traceable", "refused")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "field"),
+    [
+        ("vllm/config/parallel.py", "data_parallel_index", "other", "ParallelConfig.data_parallel_index"),
+        ("vllm/v1/worker/gpu/states.py", "self.total_len", "self.other", "RequestState.total_len"),
+        ("vllm/utils/platform_utils.py", "def is_uva_available", "def other", "is_uva_available"),
+    ],
+)
+def test_a_missing_field_is_refused_by_name_and_cannot_be_accepted(file, old, new, field, tmp_path):
+    site = small_copy("0.35.0", tmp_path, RUNNERS[V2].tracing)
+    (site / file).write_text((site / file).read_text().replace(old, new))
+    assert f"{field} in {file} is missing" in markertrace("patch", "check", site, "--accept", exit=1)
+    (site / file).unlink()
+    assert checked(site)["runners"][V2]["unchecked"] == [file]
 
 
 @pytest.mark.parametrize("hook", FRONT_END.hooks, ids=lambda hook: hook.name)
@@ -76,9 +175,9 @@ def test_a_change_in_a_group_is_named_and_leaves_the_build_traceable(tmp_path, h
     site = small_copy("0.35.0", tmp_path, FRONT_END)
     add_a_statement(site, hook)
     expected = "" if hook.leading else f"{hook.name} in {hook.file} differs from 0.35.0's"
-    assert why_unrecognised(FRONT_END, folder_reader(site)) == expected
+    assert why_unrecognised(FRONT_END, sources=Sources(folder_reader(site))) == expected
     (site / hook.file).unlink()
-    assert f"{hook.name} in {hook.file} is missing" in why_unrecognised(FRONT_END, folder_reader(site))
+    assert f"{hook.name} in {hook.file} is missing" in why_unrecognised(FRONT_END, sources=Sources(folder_reader(site)))
     assert identify(site).releases == ("0.35.0",)
 
 
@@ -92,8 +191,9 @@ def test_any_python_recognises_a_release_with_its_standard_library_alone(name):
         "from markertrace.runtime_patches.patches.identify import identify;"
         "print(*(identify(pathlib.Path(folder)).releases[-1] for folder in sys.argv[2:]))"
     )
-    command = [python, "-ISB", "-c", script, Path(__file__).parents[2], *map(unpacked, SUPPORTED)]
-    assert subprocess.check_output(command, text=True).split() == ["0.30.0", "0.33.0", "0.33.0", "0.35.0"]
+    versions = ["0.24.0", "0.30.0", "0.33.0", "0.35.0"]
+    command = [python, "-ISB", "-c", script, Path(__file__).parents[2], *map(unpacked, versions)]
+    assert subprocess.check_output(command, text=True).split() == versions
 
 
 def test_a_fork_with_its_own_version_and_commit_step_needs_no_accept(tmp_path):
@@ -107,7 +207,7 @@ def test_comments_docstrings_and_layout_do_not_count(site):
     assert identify(site).releases == ("0.35.0",)
 
 
-@pytest.mark.parametrize("hook", HOOKS, ids=lambda hook: hook.name)
+@pytest.mark.parametrize("hook", RUNNERS[V2].tracing.hooks, ids=lambda hook: hook.name)
 def test_a_changed_body_is_refused_by_name_unless_the_tracer_only_wraps_it(site, hook):
     add_a_statement(site, hook)
     if hook.leading:

@@ -21,6 +21,10 @@ from markertrace.selftests import interpreter
 HIDDEN = -1e30  # finite, so that a rank which holds none of a short sequence gives no NaN
 
 
+def _uses_v1_runner(config: Any) -> bool:
+    return not getattr(config, "use_v2_model_runner", True)  # from 0.34 on, there is only V2 and no such property
+
+
 class Worker(CPUWorker):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         interpreter.prepare()
@@ -28,14 +32,14 @@ class Worker(CPUWorker):  # type: ignore[misc]
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         torch.ops._C.silu_and_mul = None  # 0.30 looks it up even with custom ops off, and never calls it
         super().__init__(*args, **kwargs)
-        if not self.vllm_config.use_v2_model_runner:
+        if _uses_v1_runner(self.vllm_config):
             v1_runner.restore_gpu_code()
 
 
 class CommonMetadata(AttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the base class
         super().__init__(*args, **kwargs)
-        if not self.vllm_config.use_v2_model_runner:
+        if _uses_v1_runner(self.vllm_config):
             # V1 then puts decodes first, as it does for FlashInfer, MLA and Mamba, so that its batch rows swap.
             self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
 

@@ -13,7 +13,7 @@ _SAME_REQUEST = "Check that both are from the same run, and that no other reques
 
 def request_succeeded(choice: Choice) -> Reason | None:
     if choice.flaw and choice.server_failed:
-        return Reason(Code.REQUEST_FAILED, choice.flaw.description)
+        return Reason(Code.REQUEST_FAILED, f"{choice.flaw.description.rstrip('.')}.")
     if choice.finish_reason == "error":
         return Reason(Code.REQUEST_FAILED, "the engine ended it with an error. The server's log says which.")
     if choice.was_streamed and choice.finish_reason is None and choice.flaw is None:

@@ -20,10 +20,13 @@ from scripts.wheels import unpacked
 
 PATCHES = Path(pinning.__file__).parent
 _WITH_SPLIT_TOP_P = ("0.30.0", "0.31.0", "0.32.0")
+_WITHOUT_V1 = ("0.34.0", "0.35.0")
 # Name, order, the releases that need the fix, and those that do not.
 FIXES = (
     ("split-top-p", 20, _WITH_SPLIT_TOP_P, tuple(each for each in SUPPORTED if each not in _WITH_SPLIT_TOP_P)),
     ("eos-override", 30, SUPPORTED, ()),
+    # 0.32 and 0.33 lack the fault, but a pin cannot tell their file from 0.31's. The patch changes no token there.
+    ("budget-row", 40, tuple(each for each in SUPPORTED if each not in _WITHOUT_V1), _WITHOUT_V1),
 )
 
 

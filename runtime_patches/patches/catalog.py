@@ -13,7 +13,7 @@ from markertrace.text import shorten
 
 Patch = SourcePatch | Payload
 
-FIXES = ("split-top-p", "eos-override")
+FIXES = ("split-top-p", "eos-override", "budget-row")
 #: The manifests of fixes as an earlier markertrace shipped them, newest first. Ledgers and receipts name their digests.
 _EARLIER_MANIFESTS = {"split-top-p": ("split-top-p.1.json",), "eos-override": ("eos-override.1.json",)}
 

@@ -34,7 +34,8 @@ def apply(site, *names):
 
 def test_the_list_gives_the_order_and_the_digests():
     listed = json.loads(markertrace("patch", "list", "--json"))["patches"]
-    assert [(row["name"], row["digest"]) for row in listed] == [(name, catalog()[name].digest) for name in ALL]
+    shipped = (*ALL, "budget-row")
+    assert [(row["name"], row["digest"]) for row in listed] == [(name, catalog()[name].digest) for name in shipped]
     assert tuple(listed[1]["diff"]) == catalog()["split-top-p"].diff
     assert listed[1]["pins"][0]["files"][TOP_P]["before"] == sha256((unpacked("0.30.0") / TOP_P).read_bytes())
 

@@ -275,7 +275,8 @@ def test_a_wheel_a_package_and_an_environment_are_all_checked(tmp_path):
             wheel.write(path, path.relative_to(site))
     for target in (tmp_path / "vllm.whl", site / "vllm", tmp_path / "env"):
         result = json.loads(markertrace("patch", "check", target, "--json"))
-        assert (result["version"], result["fixes"]) == ("0.33.0", {"split-top-p": "not needed", "eos-override": "fits"})
+        assert result["version"] == "0.33.0"
+        assert result["fixes"] == {"split-top-p": "not needed", "eos-override": "fits", "budget-row": "fits"}
     assert "cannot be written to" in markertrace("patch", "check", tmp_path / "vllm.whl", "--accept", exit=2)
     assert "is not a wheel" in markertrace("patch", "check", site / BUDGET, exit=2)
 

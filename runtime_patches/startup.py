@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any
 
+from markertrace.analyzers.findings.v1_faults import STORE_ON_FIRST_ROW, misplaces_stores
 from markertrace.errors import Refused
 from markertrace.format.header import COPIED, MAPPED, Build
 from markertrace.runtime_patches.live import start as live_start
@@ -84,6 +85,8 @@ def _start_sampling_rank(worker: Any, runner: Runner[Any], settings: TracerSetti
         say(f"{rank}: the trace cannot be written. Requests will be unknown until there is room.")
     kept = f"Tracing to {settings.folder or 'standard output'}" if keeps_trace else "No trace without MARKERTRACE=1"
     say(f"{rank}: {receipt.headline}. {kept}.{' Live verdicts are on.' if is_live else ''}")
+    if group.is_first_rank and misplaces_stores(header):
+        say(f"warning: one request's budget can force a close into another's reply. {STORE_ON_FIRST_ROW.description}")
     disclosure = Disclosure(settings.markers_only, header.roles)
     setup = TracerSetup(markers, shape, log, settings.detail == "steps", path, disclosure)
     runner.install(worker, setup, functools.partial(live_start.hook_runner, runner) if is_live else None)

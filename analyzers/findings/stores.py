@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator
 
+from markertrace.analyzers.findings import v1_faults
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL, REPORT_IT, Finding
 from markertrace.analyzers.findings.output import TracedOutput
 from markertrace.analyzers.verdicts.codes import FORCED
@@ -31,15 +32,17 @@ def budget_not_applied(output: TracedOutput) -> Iterator[Finding]:
         index = next((due for due in output.due(span) if due not in output.stores), None)
         if index is None:
             continue
-        stage, how = _STAGE[output.trace.observations()[index]]
+        observation = output.trace.observations()[index]
+        stage, how = _STAGE[observation]
         spent = index - span.first
-        yield Finding(
+        finding = Finding(
             "budget_not_applied",
             index,
             f"A store was due at index {index}, {spent} tokens into a budget of {budget}, but {how}.",
             REPORT_IT,
             {"budget": budget, "reasoning_tokens": spent, "stage": stage},
         )
+        yield v1_faults.explained(finding, v1_faults.behind_missing_store(output, span, observation))
 
 
 def force_lost(output: TracedOutput) -> Iterator[Finding]:
@@ -117,7 +120,7 @@ def force_not_due(output: TracedOutput) -> Iterator[Finding]:
     else:
         shown = f"only {index - span.first} tokens of a budget of {budget}"
     state = {"budget": store.budget, "last_open": store.last_open, "last_close": store.last_close}
-    yield Finding(
+    finding = Finding(
         "force_not_due",
         index,
         f"The budget stored at index {index}, where the history shows {shown}. Its state held budget "
@@ -125,6 +128,7 @@ def force_not_due(output: TracedOutput) -> Iterator[Finding]:
         REPORT_IT,
         {"budget": budget, "state": state},
     )
+    yield v1_faults.explained(finding, v1_faults.behind_undue_store(output, index, span))
 
 
 def _first_store_not_due(output: TracedOutput) -> int | None:

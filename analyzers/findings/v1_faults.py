@@ -1,0 +1,139 @@
+"""The known faults of the V1 model runner's budget, and which of them explains a missing or misplaced store.
+
+A fault is named only where the trace has its shape and the header shows a build that can have it.
+docs/findings.md has an example of each.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from markertrace.analyzers.findings.finding import Finding
+from markertrace.analyzers.findings.output import TracedOutput
+from markertrace.analyzers.findings.spans import Span
+from markertrace.format.header import V1, Header
+from markertrace.format.records import DECLINED
+
+ROW_PATCH = "budget-row"
+
+
+class KnownFault(NamedTuple):
+    #: A finding's evidence has this, as `known_fault`.
+    name: str
+    #: The first and the last minor release that have it, as in 0.24.
+    first: int
+    last: int
+    effect: str
+    way_out: str
+
+    @property
+    def description(self) -> str:
+        releases = f"0.{self.first}" if self.first == self.last else f"0.{self.first} to 0.{self.last}"
+        return f"On the V1 runner of vLLM {releases}, {self.effect}. {self.way_out}"
+
+    def is_in(self, header: Header) -> bool:
+        """An unlisted build names no release, so it may have any of them."""
+        matches = (re.match(r"0\.(\d{1,4})\.", release) for release in header.build.releases)
+        minors = [int(match[1]) for match in matches if match]
+        return header.runner == V1 and (not minors or any(self.first <= minor <= self.last for minor in minors))
+
+
+STORE_ON_FIRST_ROW = KnownFault(
+    "store_on_first_row",
+    first=21,
+    last=31,
+    effect="in a step where no request has drafts, every forced token goes to the batch's first request",
+    way_out=f"Apply the {ROW_PATCH} patch, or serve vLLM 0.32 or later.",
+)
+STATE_ON_SWAPPED_ROW = KnownFault(
+    "state_on_swapped_row",
+    first=21,
+    last=27,
+    effect="when two requests swap rows in the batch, one with no budget is left with the other's",
+    way_out="Serve vLLM 0.28 or later, or send a budget with every request.",
+)
+REOPENED_AFTER_FORCED_CLOSE = KnownFault(
+    "reopened_after_forced_close",
+    first=21,
+    last=24,
+    effect="reasoning that opens again after a forced close has no budget",
+    way_out="Serve vLLM 0.26 or later.",
+)
+REOPENED_AND_CLOSED_AT_ONCE = KnownFault(
+    "reopened_and_closed_at_once",
+    first=25,
+    last=25,
+    effect="reasoning that opens again after a forced close is closed at once, whatever its budget",
+    way_out="Serve vLLM 0.26 or later.",
+)
+REOPENED_AFTER_NATURAL_CLOSE = KnownFault(
+    "reopened_after_natural_close",
+    first=21,
+    last=25,
+    effect="reasoning that opens again after the model's own close has no budget",
+    way_out="Serve vLLM 0.26 or later.",
+)
+PHRASE_AFTER_NATURAL_CLOSE = KnownFault(
+    "phrase_after_natural_close",
+    first=21,
+    last=33,
+    effect="the budget knows only the whole of reasoning_end_str as an end, so it misses the model's own close",
+    way_out="No release mends that on V1. Set reasoning_end_str to the close alone, "
+    "or serve vLLM 0.28 or later with VLLM_USE_V2_MODEL_RUNNER=1.",
+)
+
+
+def misplaces_stores(header: Header) -> bool:
+    """Whether this server can force one request's close into another's reply."""
+    has_drafts = bool(header.topology.get("drafts"))
+    is_patched = any(name.endswith(ROW_PATCH) for name in header.build.patches)  # a fork pins it under its own name
+    return has_drafts and STORE_ON_FIRST_ROW.is_in(header) and not is_patched
+
+
+def explained(finding: Finding, fault: KnownFault | None) -> Finding:
+    if fault is None:
+        return finding
+    advice = f"This fits a known fault. {fault.description}"
+    return replace(finding, next_step=advice, evidence=finding.evidence | {"known_fault": fault.name})
+
+
+def behind_missing_store(output: TracedOutput, span: Span, observation: str) -> KnownFault | None:
+    """For a store that was due in `span`. `observation` is what the ranks saw of its row."""
+    header = output.trace.start.header
+    if header is None or observation != DECLINED:
+        return None
+    if closed := _last_closed_span(output, span.first):
+        fault = REOPENED_AFTER_FORCED_CLOSE if output.was_forced(closed) else REOPENED_AFTER_NATURAL_CLOSE
+        if fault.is_in(header):
+            return fault
+    return STORE_ON_FIRST_ROW if misplaces_stores(header) else None
+
+
+def behind_undue_store(output: TracedOutput, index: int, span: Span | None) -> KnownFault | None:
+    """For a store that was not due. `span` is the one that was open at `index`, if any was."""
+    header = output.trace.start.header
+    if header is None:
+        return None
+    if (fault := _fault_of_the_rows_own_state(output, index, span)) and fault.is_in(header):
+        return fault
+    return STORE_ON_FIRST_ROW if misplaces_stores(header) and output.stores[index].row == 0 else None
+
+
+def _fault_of_the_rows_own_state(output: TracedOutput, index: int, span: Span | None) -> KnownFault | None:
+    if output.budget is None:
+        held = output.stores[index].budget
+        return STATE_ON_SWAPPED_ROW if held is not None and held >= 0 else None
+    closed = _last_closed_span(output, index)
+    if closed is None:
+        return None
+    if output.was_forced(closed):
+        return REOPENED_AND_CLOSED_AT_ONCE if span else None
+    forces_a_phrase = output.markers.forced_end != output.markers.natural_end
+    return PHRASE_AFTER_NATURAL_CLOSE if forces_a_phrase and index >= closed.first + output.budget else None
+
+
+def _last_closed_span(output: TracedOutput, index: int) -> Span | None:
+    closed = [span for span in output.spans if span.close is not None and span.until <= index]
+    return closed[-1] if closed else None

@@ -25,7 +25,6 @@ def engine_settings(model):
         "kv_cache_memory_bytes": 128 << 20,
         "enforce_eager": True,
         "compilation_config": {"custom_ops": ["none"]},
-        "kernel_config": {"enable_jit_warmup": False},
         "logprobs_mode": "processed_logits",
         "reasoning_parser": "qwen3",
         "reasoning_config": ReasoningConfig(reasoning_start_str="<think>", reasoning_end_str="</think>"),

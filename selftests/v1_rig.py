@@ -85,7 +85,8 @@ class V1Rig:
         self.discard_request_mask.gpu = self._tensor([name in unfinished for name in drafts], torch.bool)
         draft_lists = [list(tokens) for tokens in drafts.values()]
         self.input_batch.req_ids = list(drafts)
-        self.input_batch.sampling_metadata = self._sampling_metadata(states, draft_lists)
+        metadata = self.input_batch.sampling_metadata = self.input_batch.sampling_metadata or self._metadata(states)
+        metadata.spec_token_ids = draft_lists
         self._last_drafts = self._draft_metadata(draft_lists) if any(draft_lists) or self.always_verifies else None
         return self._last_drafts
 
@@ -164,9 +165,11 @@ class V1Rig:
     def _tell_the_budget(self, removed: Any = (), added: Any = (), moved: Any = ()) -> None:
         from vllm.v1.sample.logits_processor.interface import BatchUpdate
 
-        self.budget.sync_batch(BatchUpdate(batch_size=len(self._rows), removed=removed, added=added, moved=moved))
+        if removed or added or moved:
+            self.budget.sync_batch(BatchUpdate(batch_size=len(self._rows), removed=removed, added=added, moved=moved))
+            self.input_batch.sampling_metadata = None  # as in the runner, it is made anew only after a change
 
-    def _sampling_metadata(self, states: Sequence[Any], drafts: list[list[int]]) -> Any:
+    def _metadata(self, states: Sequence[Any]) -> Any:
         from vllm.v1.sample.metadata import SamplingMetadata
 
         temperatures = [state.sampling_params.temperature for state in states]
@@ -187,7 +190,6 @@ class V1Rig:
             allowed_token_ids_mask=None,
             bad_words_token_ids={},
             logitsprocs=SimpleNamespace(argmax_invariant=[], non_argmax_invariant=[]),
-            spec_token_ids=drafts,
             thinking_budget_state_holder=self.budget,
         )
 

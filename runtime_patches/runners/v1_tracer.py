@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from markertrace.format.header import Markers
 from markertrace.format.records import LARGEST_BUDGET
 from markertrace.runtime_patches.runners.v1_observer import Observer
-from markertrace.runtime_patches.runners.v1_writes import LogitsWatch, UnknownWrite, Write
+from markertrace.runtime_patches.runners.v1_writes import LogitsWatch, UnknownWrite
 from markertrace.runtime_patches.tracer.disclosure import FULL_DISCLOSURE, Disclosure
 from markertrace.runtime_patches.tracer.launchers import LAUNCHERS
 from markertrace.runtime_patches.tracer.layout import BYPASSED, DECLINED, SKIPPED, UNSEEN, Shape
@@ -48,7 +49,7 @@ class V1Tracer(Tracer):
         self._free_slots: list[int] = []
         self._prefill_lengths: dict[str, int] = {}
         self._batch: list[str] = []
-        self._batch_is_on_the_device = False
+        self._metadata: Any = None  # the SamplingMetadata of the batch that the observer has
         self._budget: Any = None  # the ThinkingBudgetStateHolder that is hooked
         self._is_sampling = False
 
@@ -60,7 +61,7 @@ class V1Tracer(Tracer):
             if state.output_token_ids:
                 prefill = [*prefill, *state.output_token_ids]
             self._prefill_lengths[worker_id] = len(prefill)
-            self._batch_is_on_the_device = False
+            self._metadata = None
             self.admit(worker_id, prefill, state.sampling_params)
         except Exception as error:
             self.fault([worker_id], "while admitting", error)
@@ -85,25 +86,30 @@ class V1Tracer(Tracer):
         self._is_sampling = False
         try:
             batch = self._runner.input_batch
-            self._follow(batch.req_ids)
-            budget = batch.sampling_metadata.thinking_budget_state_holder
-            if budget is not self._budget:  # the runner replaces it when it sizes the cache
-                budget.apply_to_logits = functools.partial(self._apply_budget, budget.apply_to_logits)
-                self._budget = budget
-            observer.draft_mark = observer.last_mark = BYPASSED if budget.has_tracked_requests() else SKIPPED
+            # The runner makes new metadata whenever it has told the budget of a change.
+            if batch.sampling_metadata is not self._metadata or batch.req_ids != self._batch:
+                self._follow(batch.req_ids, batch.sampling_metadata)
+            observer.draft_mark = observer.last_mark = BYPASSED if self._budget.has_tracked_requests() else SKIPPED
             self._is_sampling = True
         except Exception as error:
             self.fault(self._batch, "at the start of a step", error)
 
-    def _follow(self, worker_ids: list[str]) -> None:
-        if self._batch_is_on_the_device and worker_ids == self._batch:
-            return
-        self._batch, self._batch_is_on_the_device = list(worker_ids), False
-        self.observer.set_batch(
-            [self._slots.get(worker_id, _NO_SLOT) for worker_id in worker_ids],
-            [self._prefill_lengths.get(worker_id, 0) for worker_id in worker_ids],
-        )
-        self._batch_is_on_the_device = True
+    def _follow(self, worker_ids: list[str], metadata: Any) -> None:
+        self._batch, self._metadata = list(worker_ids), None
+        budget = metadata.thinking_budget_state_holder
+        if budget is not self._budget:  # the runner replaces it when it sizes the cache
+            budget.apply_to_logits = functools.partial(self._apply_budget, budget.apply_to_logits)
+            self._budget = budget
+        slots = list(map(self._slots.get, worker_ids, repeat(_NO_SLOT)))
+        prefill_lengths = list(map(self._prefill_lengths.get, worker_ids, repeat(0)))
+        self.observer.set_batch(slots, prefill_lengths, self._budgets_in_vllms_state())
+        self._metadata = metadata
+
+    def _budgets_in_vllms_state(self) -> list[int]:
+        """For each request of the batch. A fault of vLLM's can make these differ from what the requests asked for."""
+        states, rows = self._budget._state, range(len(self._batch))
+        budgets = [states[row]["thinking_token_budget"] if row in states else _NO_BUDGET for row in rows]
+        return budgets if max(budgets) <= LARGEST_BUDGET else [min(budget, LARGEST_BUDGET) for budget in budgets]
 
     def commit(self, sampler_output: Any) -> None:
         """V1 commits on the host, in ways that differ by mode and rank. All of them start from this output."""
@@ -129,18 +135,11 @@ class V1Tracer(Tracer):
         if not self._is_sampling:
             return stock(logits, predict_bonus_token, *args, **kwargs)
         of_drafts = self.observer.are_draft_rows(predict_bonus_token)
-        watch = LogitsWatch(logits, functools.partial(self._before_write, of_drafts))
+        watch = LogitsWatch(logits, functools.partial(self.observer.before_write, of_drafts))
         with watch:
             result = stock(logits, predict_bonus_token, *args, **kwargs)
         self._mark_rows(of_drafts, watch.error, result is logits)
         return result
-
-    def _before_write(self, of_drafts: bool, logits: Any, write: Write) -> None:
-        budgets = [_NO_BUDGET] * len(self._batch)
-        for request, state in self._budget._state.items():
-            if request < len(budgets):  # some releases leave a state behind, past the batch's end
-                budgets[request] = min(state["thinking_token_budget"], LARGEST_BUDGET)
-        self.observer.before_write(logits, write, of_drafts, budgets)
 
     def _mark_rows(self, of_drafts: bool, error: Exception | None, are_the_same_logits: bool) -> None:
         observer = self.observer

@@ -42,9 +42,9 @@ def exercise_v1(rows):
         count = len(integers)
         drafts = SimpleNamespace(num_draft_tokens=[rows - 1] * count, cu_num_draft_tokens=integers)
         observer.begin_step(None if offset else drafts)
-        observer.set_batch([0] * count, [0] * count)
+        observer.set_batch([0] * count, [0] * count, [0] * count)
         write = Write(cells, cells, None if offset else torch.zeros(count))
-        observer.before_write(torch.zeros(count, vocabulary), write, False, [0] * count)
+        observer.before_write(False, torch.zeros(count, vocabulary), write)
         tokens = torch.zeros(count, width, dtype=torch.int32)
         observer.after_sampling(slabs, offset, tokens, integers, integers.bool())
 

@@ -31,9 +31,10 @@ class Traced:
         path=DEFAULT_PATH,
         disclosure=FULL_DISCLOSURE,
         rig=Rig,
+        slots=4,
     ):
         self.folder, self.device = folder, device
-        self.rig = rig(device, markers, Shape(4, 4, vocabulary, 512))
+        self.rig = rig(device, markers, Shape(slots, 4, vocabulary, 512))
         self.log = rig_log(folder / "trace", markers, device.type)
         self.tracer = self.rig.trace(markers, self.log, every_step=every_step, path=path, disclosure=disclosure)
         self.prompts, self.outputs = {}, {}

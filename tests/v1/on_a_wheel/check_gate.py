@@ -72,12 +72,12 @@ def test_a_budget_that_writes_in_an_unknown_way(device, monkeypatch, budget):
 
 
 def test_an_observer_that_changes_a_logit_by_one_bit(device, monkeypatch):
-    wrap(monkeypatch, Observer, "before_write", lambda _, self, logits, *rest: logits.view(torch.int32)[:, 77].add_(1))
+    monkeypatch.setattr(Observer, "before_write", lambda *args: args[2].view(torch.int32)[:, 77].add_(1))
     assert "tracing changed a logit" in failure(device)
 
 
 def test_an_observer_that_changes_the_budgets_state(device, monkeypatch):
-    wrap(monkeypatch, V1Tracer, "_before_write", lambda _, self, *rest: self._budget._state[0].update(scan_offset=1))
+    monkeypatch.setattr(V1Tracer, "commit", lambda self, output: self._budget._state[0].update(scan_offset=1))
     assert "tracing changed the budget's cache" in failure(device)
 
 
@@ -93,12 +93,15 @@ def test_an_observer_that_misses_the_stores(device, monkeypatch):
 
 
 def test_an_observer_that_takes_the_drafts_rows_for_another_requests(device, monkeypatch):
-    wrap(monkeypatch, Observer, "_rows_of", lambda stock, *args: [values[::-1] for values in stock(*args)])
+    def rows_reversed(stock, self, of_drafts, logits, write):
+        stock(self, of_drafts, logits, write._replace(rows=len(logits) - 1 - write.rows))
+
+    wrap(monkeypatch, Observer, "before_write", rows_reversed)
     assert "the tracer logged" in failure(device)
 
 
 def test_an_observer_that_misses_a_swap(device, monkeypatch):
-    wrap(monkeypatch, V1Tracer, "_follow", lambda stock, self, worker_ids: stock(self, sorted(worker_ids)))
+    wrap(monkeypatch, V1Tracer, "_follow", lambda stock, self, worker_ids, more: stock(self, sorted(worker_ids), more))
     assert "The tracer is not exact here" in failure(device)
 
 

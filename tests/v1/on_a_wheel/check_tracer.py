@@ -222,6 +222,17 @@ def test_slots_are_reused_and_nothing_is_kept_of_an_ended_request(new):
     assert stores_of(traced) == [[(2, CLOSE, 1)]] * 6
 
 
+def test_a_batch_of_more_requests_and_stores_than_a_kernel_reads_at_once(new):
+    traced = new(slots=140)
+    names = [f"r{number}" for number in range(140)]
+    for number, name in enumerate(names):
+        traced.add(name, 1 << 40 if number < 3 else 1)  # the first is more than the kernels' integers hold
+    drafts = {name: [R] * (1 + number % 2) for number, name in enumerate(names)}
+    for name, tokens in traced.rig.step(drafts, traced.logits(sum(map(len, drafts.values())) + 140)).items():
+        traced.outputs[name] += tokens
+    assert stores_of(traced) == [[]] * 3 + [[(2, CLOSE, 1)]] * 137
+
+
 def test_markers_only_shows_the_store_and_no_text(new):
     traced = new(disclosure=Disclosure(markers_only=True))
     traced.add("a", 3)
@@ -273,21 +284,22 @@ def test_in_random_batches_the_trace_has_exactly_the_cells_that_vllm_wrote(new, 
 def test_a_step_costs_one_launch_and_one_copy_and_never_waits(
     new, monkeypatch, batch_changed, path, copies, budget, drafts, stores
 ):
-    """A store adds a launch and an upload, and a change of batch an upload. Whatever is not listed could wait."""
+    """A store adds a launch, and a change of batch an upload. Whatever is not listed could wait."""
 
     def count(tracer) -> Counter:
         traced.rig.tracer = tracer
-        traced.tracer._batch_is_on_the_device &= not batch_changed
+        if batch_changed:
+            traced.rig.input_batch.sampling_metadata = None
         return calls_of_a_step(traced, drafts, monkeypatch)
 
     traced = new(path=path)
     traced.add("a", budget)
     count(traced.tracer)  # a direct launcher looks each kernel up once
     added = count(traced.tracer) - count(None)
-    uploads = stores + batch_changed
+    uploads = int(batch_changed)
     assert (added.pop("launch"), added.pop("copy_", 0), added.pop("to", 0)) == (1 + stores, copies, uploads)
     assert added.pop("pin_memory", 0) == (uploads if traced.device.type == "cuda" else 0)
-    assert set(added) <= {"__get__", "stride", "as_strided", "data_ptr"}  # shapes, views, addresses
+    assert set(added) <= {"__get__", "stride", "as_strided", "data_ptr", "frombuffer"}  # shapes, views, addresses
 
 
 @pytest.mark.gpu
@@ -296,7 +308,7 @@ def test_on_cuda_a_traced_step_passes_the_sync_debug_mode(new):
     traced.add("a", 1)
     batch, logits = traced.rig.batch({"a": [R] * 3}), traced.logits(4)
     traced.rig.sample_and_commit(batch, logits)  # compiles
-    traced.tracer._batch_is_on_the_device = False
+    traced.tracer._metadata = None  # so that the batch is uploaded again
 
     def strictly(method):  # only the tracer, as the stand-in for vLLM's own uploads waits
         def call(*args):
@@ -308,7 +320,8 @@ def test_on_cuda_a_traced_step_passes_the_sync_debug_mode(new):
 
         return call
 
-    for name in ("begin_step", "_before_write", "commit"):
-        setattr(traced.tracer, name, strictly(getattr(traced.tracer, name)))
+    tracer = traced.tracer
+    for owner, name in ((tracer, "begin_step"), (tracer.observer, "before_write"), (tracer, "commit")):
+        setattr(owner, name, strictly(getattr(owner, name)))
     traced.rig.sample_and_commit(batch, logits)
     assert traced.tracer.first_fault == ""  # a wait inside the tracer would have raised, and been kept there

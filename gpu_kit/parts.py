@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from benchmarks.targets import Figure
-from markertrace.format.header import FAILED, PASSED
+from markertrace.format.header import FAILED, PASSED, V1
 from markertrace.runtime_patches.builds.releases import SUPPORTED
 
 SKIPPED, TOO_SLOW = "skipped", "too_slow"
@@ -117,13 +117,15 @@ MACHINE = Part("machine", 40, ("gpu_kit.machine",))
 PARTS = (
     Part("gates", 135, ("markertrace.selftests",), _judge_gates),
     Part("faulty-release", 90, ("markertrace.selftests",), _judge_faulty_release, release=FAULTY),
-    Part("soak", 40, ("benchmarks.gpu", "soak", "--seconds", "10")),
+    Part("soak", 35, ("benchmarks.gpu", "soak", "--seconds", "10")),
     Part("soak-mapped", 30, ("benchmarks.gpu", "soak", "--seconds", "10", "--ring", "mapped"), _judge_mapped_soak),
     Part("live", 20, ("benchmarks.gpu", "live", "--seconds", "4")),
-    Part("steps", 65, ("benchmarks.gpu", "steps", "--seconds", "18"), _judge_steps),
+    Part("steps", 55, ("benchmarks.gpu", "steps", "--seconds", "18"), _judge_steps),
+    # That release has both runners, so the kit needs no other.
+    Part("v1-gate", 20, ("markertrace.selftests", "--runner", V1, "--waive", "sampling"), _judge_gates, release=FAULTY),
     Part(
         "sanitizer",
-        50,
+        45,
         ("markertrace.selftests", "--waive", "sampling"),
         _judge_sanitizer,
         # torch and Triton try calls that they expect to fail, so only memory errors are reported.

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new, write_new
-from markertrace.format.header import CUDA, FAILED, PASSED
+from markertrace.format.header import CUDA, FAILED, PASSED, V1, V2
 from markertrace.selftests import loading
 from markertrace.selftests.junit import junit_xml
 from markertrace.selftests.results import NOT_RUN, SelftestReceipt
@@ -32,6 +32,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--junit", metavar="F", help="write JUnit XML to this new file")
     add("--json", action="store_true", help="print the receipt in place of the summary")
     add("--vllm-source", metavar="DIR", type=Path, help="test an unpacked wheel; needs only torch and triton")
+    add("--runner", choices=(V1, V2), help="whose marker gate to run; by default the newest that has a budget")
     add("--require-cupy", action="store_true", help="do not run without the CuPy witness")
     add("--waive", choices=("sampling",), help="skip that gate; the receipt says so")
     return parser
@@ -58,13 +59,13 @@ class _SelftestRun:
         found = loading.find_devices(options.device, options.vllm_source)
         if options.device == CUDA:
             self._device_type = loading.kind_of_gpu()
-        build = loading.load_vllm(options.vllm_source, options.device)
+        build, runner = loading.load_vllm(options.vllm_source, options.device, options.runner)
         # Only now are torch and Triton known to be there, and set up for this kind of device.
         import torch
 
         from markertrace.selftests import gates
 
-        chosen = gates.GateOptions(waive_sampling=bool(options.waive), require_cupy=options.require_cupy)
+        chosen = gates.GateOptions(waive_sampling=bool(options.waive), require_cupy=options.require_cupy, runner=runner)
         names = [str(device).replace(CUDA, self._device_type) for device in found]
         self._untested = list(names)
         unusable = []

@@ -10,18 +10,24 @@ import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from markertrace.errors import MarkertraceError
-from markertrace.format.header import CPU, CUDA, ROCM, Build
+from markertrace.format.header import CPU, CUDA, ROCM, V1, V2, Build
+from markertrace.runtime_patches.builds.files import Reader, folder_reader, installed_reader
+from markertrace.runtime_patches.builds.needs import runners_with_a_budget
+from markertrace.runtime_patches.patches.identify import main_runner
 from markertrace.runtime_patches.patches.provenance import describe_build, describe_installed_build
 from markertrace.selftests import interpreter
+
+#: Each imports the rest of its runner's sampler.
+_REJECTION_SAMPLERS = {V1: "vllm.v1.sample.rejection_sampler", V2: "vllm.v1.worker.gpu.spec_decode.rejection_sampler"}
 
 
 def open_device(kind: str, source: Path | None) -> tuple[Any, Build]:
     """The first device of that kind, ready to run the kernels of the vLLM that is returned with it."""
     device = find_devices(kind, source)[0]
-    build = load_vllm(source, kind)
+    build = load_vllm(source, kind).build
     if kind == CPU:
         interpreter.prepare()
         interpreter.route_top_p_as_on_cuda()
@@ -56,26 +62,43 @@ def kind_of_gpu() -> str:
     return ROCM if _imported("torch").version.hip else CUDA
 
 
-def load_vllm(source: Path | None, kind: str) -> Build:
-    """Make vLLM's sampler importable, from the unpacked wheel `source` or else from the installed package."""
+class LoadedVllm(NamedTuple):
+    build: Build
+    runner: str
+
+
+def load_vllm(source: Path | None, kind: str, runner: str | None = None) -> LoadedVllm:
+    """Make a runner's sampler importable, from the unpacked wheel `source` or else from the installed package.
+
+    By default it is the newest runner that has a thinking budget.
+    """
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if source:
-        return _load_unpacked_wheel(source, kind)
+        return _load_unpacked_wheel(source, kind, runner)
     _imported("vllm.v1.worker.cpu.shm" if kind == CPU else "vllm")  # on a CPU, vLLM's own stand-ins for CUDA
-    _imported("vllm.v1.worker.gpu.spec_decode.rejection_sampler")
-    return describe_installed_build()
+    runner = _runner_to_test(installed_reader(), runner)
+    _imported(_REJECTION_SAMPLERS[runner])
+    return LoadedVllm(describe_installed_build(runner), runner)
 
 
-def _load_unpacked_wheel(source: Path, kind: str) -> Build:
+def _load_unpacked_wheel(source: Path, kind: str, runner: str | None) -> LoadedVllm:
     from markertrace.selftests import source_tree
 
     root = source if (source / "vllm" / "v1").is_dir() else source.resolve().parent  # `vllm/` itself will do
     if not (root / "vllm" / "v1").is_dir() or not source.is_dir():
         raise MarkertraceError(f"{source} holds no vllm/ folder. Unzip a vLLM wheel, and pass that folder.")
+    runner = _runner_to_test(folder_reader(root), runner)
     versions = (found.version for found in importlib.metadata.distributions(name="vllm", path=[str(root)]))
-    build = describe_build(root, next(versions, "of unknown version"))
+    build = describe_build(root, next(versions, "of unknown version"), runner)
     source_tree.install(root, kind)
-    return build
+    return LoadedVllm(build, runner)
+
+
+def _runner_to_test(read: Reader, wanted: str | None) -> str:
+    main = main_runner(read)
+    if wanted and wanted not in runners_with_a_budget(read):
+        raise MarkertraceError(f"This vLLM has no thinking budget on the {wanted.upper()} runner. Use --runner {main}.")
+    return wanted or main
 
 
 def _imported(name: str) -> Any:

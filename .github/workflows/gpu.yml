@@ -38,7 +38,7 @@ jobs:
         run: .venv/bin/python dist/gpu-kit/run.py --output results/kit.tar.gz
       - name: The kernels, the transport and planted faults
         if: ${{ !cancelled() }}
-        run: .venv/bin/pytest tests/tracer tests/selftests -k "not compile" --junitxml results/tests.xml
+        run: .venv/bin/pytest tests/tracer tests/selftests tests/v1 -k "not compile" --junitxml results/tests.xml
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:

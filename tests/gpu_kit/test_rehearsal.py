@@ -38,12 +38,14 @@ def test_every_part_passes_and_nothing_calls_it_cuda(bare_python, kit, tmp_path)
         "soak-mapped": "passed",
         "live": "passed",
         "steps": "passed",
+        "v1-gate": "passed",
         "sanitizer": "skipped",
     }
     assert "not CUDA. This was a rehearsal, and says nothing about a GPU." in result.stdout
     assert json.loads(files["summary.json"])["device"] == "cpu"
     tested = [json.loads(files[name])["devices"][0]["build"]["vllm"] for name in ("gates.json", "faulty-release.json")]
     assert tested == ["0.35.0", "0.32.0"]
+    assert json.loads(files["v1-gate.json"])["devices"][0]["runner"] == "v1"
 
 
 def test_with_no_gpu_it_does_not_rehearse_unasked(bare_python, kit, tmp_path):

@@ -33,7 +33,7 @@ def test_nothing_that_the_command_writes_calls_rocm_cuda(gpu, monkeypatch, tmp_p
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(loading, "find_devices", lambda *args: [GPU])
-    monkeypatch.setattr(loading, "load_vllm", lambda *args: BUILD)
+    monkeypatch.setattr(loading, "load_vllm", lambda *args: loading.LoadedVllm(BUILD, "v2"))
     monkeypatch.setattr(gates, "run", lambda device, *args: passed_on(device))
     assert command.main(["--output", str(tmp_path / "json"), "--junit", str(tmp_path / "xml")]) == 0
     printed, written, junit = capfd.readouterr().out, (tmp_path / "json").read_text(), (tmp_path / "xml").read_text()

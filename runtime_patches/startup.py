@@ -40,9 +40,10 @@ def _start(worker: Any) -> None:
 
     settings = TracerSettings.read(os.environ)
     runner = runner_of(worker.model_runner)
-    runner.check()
-    refusals.check_config(worker.vllm_config)
+    # In this order, the first refusal names the cause: with no reasoning parser, V1 also has no budget to check.
     build = describe_installed_build(runner.name)
+    refusals.check_config(worker.vllm_config)
+    runner.check()
     if live_mode(os.environ) is not LiveMode.OFF:
         live_start.check_server(runner.name)
     _wait_for_ranks(RANK_SKEW_S, "Set MARKERTRACE=1 on every node.")

@@ -143,7 +143,6 @@ def test_a_log_of_markers_only_says_what_it_could_not_check():
 
 def test_a_marker_that_began_in_the_prompt_is_marked_alike_on_both_sides():
     evidence = traced("x2 a $", prompt="O x1", natural_end="x1 x2", forced_end="x1 x2", suffix="0000000a", masked=True)
-    evidence = evidence.edited(lambda request: request.update(lead=[104]), kind="request")
     evidence = evidence.edited(lambda commit: commit.update(marks=[[2, 105]]), kind="marks", piece=1)
     assert reasons(evidence, responses=None) == ["sequence_mismatch"]
     assert reasons(evidence.edited(lambda record: record["marks"].insert(0, [0, 105]), kind="output")) == []

@@ -93,9 +93,8 @@ def _shaping(close: Close) -> str:
 
 
 def _percent(probability: float) -> str:
-    if probability < 0.001:
-        return "less than 0.1%"
-    return f"{probability:.1%}" if probability < 0.01 else f"{probability:.0%}"
+    """No finer than a log of markers only has it."""
+    return "less than 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
 def _ending(entry: Entry) -> str:

@@ -5,10 +5,10 @@ python -m benchmarks.lookup [folder] [stdout] [kubernetes]
 
 import os
 import random
+import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.figures import machine, show
@@ -83,12 +83,18 @@ def kubernetes(place):
     return stdout(place, b"2026-10-06T00:17:09.669794202Z stdout F ")
 
 
+def children_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def seconds(command, exit_code):
-    """grep stops at the first match if its output goes nowhere, so the output is taken."""
-    before = time.perf_counter()
+    """Of processor time, which other work on the machine disturbs less. Both commands search on one core."""
+    before = children_seconds()
+    # grep stops at the first match if its output goes nowhere, so the output is taken.
     result = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"LC_ALL": "C"})
     assert result.returncode == exit_code, (command, result.stdout)
-    return time.perf_counter() - before
+    return children_seconds() - before
 
 
 def measure(layout, place, rounds):

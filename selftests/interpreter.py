@@ -11,6 +11,8 @@ from typing import Any
 
 #: Read when triton and vLLM are imported, so set these first.
 ENVIRONMENT = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_TARGET_DEVICE": "cpu"}
+_TOP_P_KERNELS = "vllm.v1.sample.ops.topk_topp_triton"
+_COMPUTE_UNITS = 2  # each one is a program that the interpreter has to run in turn
 
 
 def is_active() -> bool:
@@ -104,20 +106,26 @@ def _remember_types(tl: Any, semantic: Any) -> None:
     tl.tensor.__init__, tl.block_type.__init__, semantic.binary_op_type_checking_impl = init, block, check
 
 
+def has_split_kernels() -> bool:
+    """Whether this vLLM has kernels for top-p alone, as it does from 0.30."""
+    return hasattr(importlib.import_module(_TOP_P_KERNELS), "_apply_topp_split")
+
+
 @functools.cache
 def route_top_p_as_on_cuda() -> None:
     """vLLM sends small top-p batches to its split kernels only on CUDA. Without this, a faulty release would pass."""
-    kernels = importlib.import_module("vllm.v1.sample.ops.topk_topp_triton")
+    kernels: Any = importlib.import_module(_TOP_P_KERNELS)
     sampler = importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
-    if not hasattr(kernels, "_apply_topp_split"):
+    if not has_split_kernels():
+        # Before 0.28, a GPU wheel with no GPU has no platform to ask.
+        kernels.num_compute_units = lambda index=0: _COMPUTE_UNITS
         return
     stock = sampler.apply_top_k_top_p_triton
 
     def routed(logits: Any, k: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
         if k is not None or p is None or not 0 < len(logits) <= kernels._SPLIT_MAX_BATCH:
             return stock(logits, k, p, *args, **kwargs)
-        compute_units = 2  # each one is a program that the interpreter has to run in turn
-        kernels._apply_topp_split(logits, None, p.float(), float("-inf"), compute_units)
+        kernels._apply_topp_split(logits, None, p.float(), float("-inf"), _COMPUTE_UNITS)
         return logits
 
     sampler.apply_top_k_top_p_triton = routed  # type: ignore[attr-defined]

@@ -2,12 +2,13 @@
 
 vLLM has two sets of kernels for this. The split kernels serve top-p alone on up to 64 rows. One whole-row kernel,
 `_topk_topp_kernel`, serves any top-k and any larger batch.
+Before 0.30 there is only that one, and PyTorch for under 8 rows.
 """
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from markertrace.format.header import Build
+from markertrace.selftests.interpreter import has_split_kernels
 from markertrace.selftests.results import CaseResult, GateResult
 
 Logits = NDArray[np.float32]
@@ -68,15 +70,19 @@ def run(
 ) -> Iterator[CaseResult]:
     shapes = shapes or (CUDA_SHAPES if device.type == "cuda" else CPU_SHAPES)
     sampler = importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
-    fix = _OTHER_BUILD if "split-top-p" in build.patches else _SPLIT_TOP_P
-    yield from _forced_split_cases(gate, sampler, device, shapes, fix)
-    yield from _ordinary_split_cases(gate, sampler, device, shapes)
+    if has_split_kernels():
+        fix = _OTHER_BUILD if "split-top-p" in build.patches else _SPLIT_TOP_P
+        yield from _forced_top_p_cases(gate, sampler, device, shapes, forced_problem, fix)
+        yield from _ordinary_top_p_cases(gate, sampler, device, shapes, ordinary_problem)
+    else:
+        yield from _forced_top_p_cases(gate, sampler, device, shapes, forced_whole_row_problem, _OTHER_BUILD)
+        yield from _ordinary_top_p_cases(gate, sampler, device, shapes, ordinary_whole_row_problem)
     for batch in WHOLE_ROW_BATCHES:  # in one vocabulary, as each is another compile
         yield from _whole_row_cases(gate, sampler, device, shapes[-1], batch)
 
 
-def _forced_split_cases(
-    gate: GateResult, sampler: Any, device: Any, shapes: Sequence[BatchShape], fix: str
+def _forced_top_p_cases(
+    gate: GateResult, sampler: Any, device: Any, shapes: Sequence[BatchShape], judge: Callable[..., str], fix: str
 ) -> Iterator[CaseResult]:
     generator = np.random.default_rng(SEEDS[0])
     for vocabulary, token, rows in shapes:
@@ -85,11 +91,11 @@ def _forced_split_cases(
             logits = _noise(rows, vocabulary, generator).to(device)
             logits[:, token] = value
             masked = _masked(sampler.apply_top_k_top_p, logits)
-            yield CaseResult(gate.running, forced_problem(logits.cpu().numpy(), masked, token), fix)
+            yield CaseResult(gate.running, judge(logits.cpu().numpy(), masked, token), fix)
 
 
-def _ordinary_split_cases(
-    gate: GateResult, sampler: Any, device: Any, shapes: Sequence[BatchShape]
+def _ordinary_top_p_cases(
+    gate: GateResult, sampler: Any, device: Any, shapes: Sequence[BatchShape], judge: Callable[..., str]
 ) -> Iterator[CaseResult]:
     for seed in SEEDS:
         generator = np.random.default_rng(seed)
@@ -98,7 +104,7 @@ def _ordinary_split_cases(
             logits = _noise(rows, vocabulary, generator).to(device)
             masked = _masked(sampler.apply_top_k_top_p, logits)
             native = _masked(sampler.apply_top_k_top_p_pytorch, logits)
-            problem = ordinary_problem(logits.cpu().numpy(), masked, native)
+            problem = judge(logits.cpu().numpy(), masked, native)
             yield CaseResult(gate.running, problem, _OTHER_BUILD, _figures(masked, native))
 
 

@@ -109,6 +109,12 @@ def test_a_fault_in_the_whole_row_kernel_fails_its_cases_alone(tmp_path, sound, 
     assert {re.match(r"[^,]+, \w+ \w+", name)[0] for name in failed} == failing
 
 
+def test_a_release_with_no_split_kernels_passes_on_a_batch_that_reaches_its_whole_row_kernel():
+    """That kernel masks nothing beside a forced logit. On CUDA, the gate's batches of 64 rows reach it."""
+    command = [sys.executable, "-m", "tests.selftests.sampling_gate_alone", unpacked("0.24.0"), "8"]
+    assert json.loads(subprocess.check_output(command, cwd=ROOT)) == []
+
+
 @pytest.mark.parametrize(("difference", "largest", "passes"), [(3, 10, True), (4, 800, False), (4, 801, True)])
 def test_the_policys_edges(difference, largest, passes):
     assert sampling_gate.within_policy(difference, largest) is passes

@@ -16,7 +16,7 @@ from tests.patches.trees import edit, markertrace, whole_copy
 
 FILES = sorted(map(str, Path(__file__).with_name("on_a_wheel").glob("check_*.py")))
 WITH_V1 = [
-    pytest.param(release.version, marks=() if release.version in ("0.24.0", "0.33.0") else pytest.mark.slow)
+    pytest.param(release.version, marks=() if release.version == "0.33.0" else pytest.mark.slow)
     for release in listed()
     if V1 in release.runners
 ]
@@ -41,6 +41,7 @@ def test_the_marker_gate_passes_on_a_stock_release(version):
     assert V1_BUDGET in device["build"]["sources"]
 
 
+@pytest.mark.slow
 def test_an_accepted_budget_that_stores_elsewhere_fails_the_gate_that_runs_by_default(tmp_path):
     site = whole_copy(unpacked("0.24.0"), tmp_path)
     edit(site / V1_BUDGET, "self.cu_num_tokens[seq_idx] + force_idx", "force_idx")

@@ -25,6 +25,7 @@ class Stated(NamedTuple):
     prompt_tokens: int | None = None  # cached ones included
     output_tokens: int | None = None
     reasoning_tokens: int | None = None
+    turns: int | None = None  # if it lists several outputs, as built-in tools make
 
 
 class Usage(NamedTuple):

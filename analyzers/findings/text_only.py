@@ -78,7 +78,7 @@ class Reply:
     @property
     def other_tokens(self) -> int | None:
         """Those that usage does not count as reasoning: the markers, the answer and the stop token."""
-        _, output_tokens, reasoning_tokens = self.choice.stated
+        output_tokens, reasoning_tokens = self.choice.stated.output_tokens, self.choice.stated.reasoning_tokens
         if not (output_tokens and reasoning_tokens) or reasoning_tokens > output_tokens:
             return None  # some servers count the reasoning apart from the output
         return output_tokens - reasoning_tokens

@@ -64,7 +64,7 @@ def _stated(usage: Json) -> Stated:
     details = object_in(usage, "output_tokens_details")
     turns = details.get("output_tokens_per_turn")
     if type(turns) is list and len(turns) > 1:  # the server called tools itself, and each count is a sum
-        return Stated()
+        return Stated(turns=len(turns))
     return Stated(
         count_in(usage, "input_tokens"), count_in(usage, "output_tokens"), count_in(details, "reasoning_tokens")
     )

@@ -13,6 +13,10 @@ from markertrace.format.bodies import Settings
 from markertrace.format.records import digest_of
 from markertrace.format.served import ServedOutput
 
+#: Fields of Known that a request's settings have too, and those that the server's record has.
+_PROMPT_TRAITS = ("prompt_length", "prompt_digest")
+_OUTPUT_TRAITS = ("length", "digest")
+
 
 class Known(NamedTuple):
     """What a response shows of its request. None is for what it does not show."""
@@ -21,7 +25,7 @@ class Known(NamedTuple):
     prompt_digest: str | None
     length: int | None
     least_length: int
-    tokens: Sequence[int] | None
+    digest: str | None
 
     @classmethod
     def of(cls, choice: Choice, *, has_failed: bool) -> Known:
@@ -34,7 +38,7 @@ class Known(NamedTuple):
             prompt_digest=digest_of(choice.prompt) if choice.has_prompt else None,
             length=length,
             least_length=length or len(choice.tokens),
-            tokens=tokens,
+            digest=None if tokens is None else digest_of(tokens),
         )
 
 
@@ -63,7 +67,7 @@ class Candidate(NamedTuple):
             return True
         if known.length not in (None, self.served.length):
             return False
-        return known.tokens is None or self.served.digest is None or self.served.digest == digest_of(known.tokens)
+        return known.digest is None or self.served.digest in (None, known.digest)
 
     def may_be(self, known: Known) -> bool:
         return (
@@ -76,19 +80,22 @@ class Crowd:
 
     def __init__(self, candidates: Sequence[Candidate]) -> None:
         self._all = candidates
-        self._by_lengths: dict[tuple[int | None, int | None], list[Candidate]] = defaultdict(list)
+        #: By each trait and its value, which is None where the logs do not show it.
+        self._by_trait: dict[tuple[str, object], list[Candidate]] = defaultdict(list)
         for candidate in candidates:
-            prompt_length = candidate.settings.prompt_length if candidate.settings else None
-            length = candidate.served.length if candidate.served else None
-            self._by_lengths[prompt_length, length].append(candidate)
+            for trait in _PROMPT_TRAITS:
+                self._by_trait[trait, candidate.settings and getattr(candidate.settings, trait)].append(candidate)
+            for trait in _OUTPUT_TRAITS:
+                self._by_trait[trait, candidate.served and getattr(candidate.served, trait)].append(candidate)
 
     def few(self, known: Known) -> list[Candidate]:
         """Two that may be this response's are enough to show an ambiguity. Failing those, any two."""
-        possible = (candidate for candidate in self._with_the_lengths(known) if candidate.may_be(known))
+        possible = (candidate for candidate in self._with_the_rarest_trait(known) if candidate.may_be(known))
         return list(islice(possible, 2)) or list(self._all[:2])
 
-    def _with_the_lengths(self, known: Known) -> Iterable[Candidate]:
-        if known.prompt_length is None or known.length is None:
-            return self._all
-        keys = [(prompt, length) for prompt in (known.prompt_length, None) for length in (known.length, None)]
-        return chain.from_iterable(self._by_lengths.get(key, ()) for key in keys)
+    def _with_the_rarest_trait(self, known: Known) -> Iterable[Candidate]:
+        options: list[list[Sequence[Candidate]]] = [[self._all]]
+        for trait in (*_PROMPT_TRAITS, *_OUTPUT_TRAITS):
+            if (value := getattr(known, trait)) is not None:
+                options.append([self._by_trait.get((trait, value), ()), self._by_trait.get((trait, None), ())])
+        return chain.from_iterable(min(options, key=lambda groups: sum(map(len, groups))))

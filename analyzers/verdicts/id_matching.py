@@ -18,6 +18,7 @@ from markertrace.analyzers.verdicts.codes import Code, Reason
 from markertrace.analyzers.verdicts.matching import MAX_NAMES, NativeMatcher, some_request_fits
 from markertrace.analyzers.verdicts.model import Trace
 from markertrace.analyzers.verdicts.ruleset import RuleSet, Search, Unmatched, Untraced, first_reason
+from markertrace.analyzers.verdicts.samples import may_be_a_siblings
 from markertrace.analyzers.verdicts.served import join, why_untraced
 from markertrace.format.bodies import Settings
 from markertrace.format.names import request_name, worker_name
@@ -38,12 +39,24 @@ class IdMatcher(NativeMatcher):
         """Built-in tools on /v1/responses make one output a turn. The response's text and usage span them all."""
         if choice.route != Route.RESPONSES or choice.id is None:
             return [choice]
-        response_id = choice.id
-        turns = list(takewhile(lambda turn: self._log.has(_numbered(response_id, turn)), count()))
-        if len(turns) <= 1:
+        turns = self._count_turns(choice.id, choice.stated)
+        if turns <= 1:
             return [choice]
-        without_text = replace(choice, content="", reasoning="", stated=Stated(), siblings=len(turns), is_a_turn=True)
-        return [replace(without_text, number=turn) for turn in turns]
+        without_text = replace(choice, content="", reasoning="", stated=Stated(), siblings=turns, is_a_turn=True)
+        return [replace(without_text, number=turn) for turn in range(turns)]
+
+    def _count_turns(self, response_id: str, stated: Stated) -> int:
+        """Those that the logs lack count too, as far as the response's usage shows them."""
+        names = list(takewhile(self._log.has, (_numbered(response_id, turn) for turn in count())))
+        if stated.turns is not None:
+            return max(stated.turns, len(names))
+        if len(names) <= 1 or stated.output_tokens is None:
+            return len(names)  # the rules compare an only turn with the usage
+        records = [self._log.all_named(name).served for name in names]
+        if not all(records):
+            return len(names)
+        recorded_tokens = sum(record.length for of_a_turn in records for record in of_a_turn)
+        return len(names) + 1 if recorded_tokens < stated.output_tokens else len(names)
 
     def match(self, choice: Choice) -> Trace | Unmatched:
         failure = first_reason(self._rule_set.delivery, choice)
@@ -58,11 +71,12 @@ class IdMatcher(NativeMatcher):
 
     def all_traces(self, is_wanted: Callable[[str], bool]) -> Iterator[Trace | Untraced]:
         for name in filter(is_wanted, self._log.names()):
-            for candidate, trace in self._all_named(name):
-                if trace:
-                    yield trace
-                elif candidate.served:
-                    yield Untraced(name, candidate.served, why_untraced(candidate.served, self._signs_of_loss))
+            named = self._log.all_named(name)
+            joined = join(named)
+            for request in named.requests:
+                yield self._served_trace(request, joined.by_request.get(request.key))
+            for record in joined.untraced:
+                yield Untraced(name, record, why_untraced(record, self._signs_of_loss))
 
     def _where_to_look(self) -> str:
         names = list(islice(self._log.names(), MAX_NAMES + 1))
@@ -77,18 +91,28 @@ class IdMatcher(NativeMatcher):
         if choice.id is None:
             return super()._search(choice)
         known = Known.of(choice, has_failed=first_reason(self._rule_set.delivery, choice) is not None)
-        named = [found for name in self._names(choice, choice.id) for found in self._named(name, known)]
+        named = list(self._with_its_names(choice, choice.id, known))
         same_prompt = [found for found in named if found[0].may_have_the_prompt(known)]
         left = [found for found in same_prompt if not found[0].is_only_the_prefill(known)]
         if len(left) > 1:
             # If none has the output, the rules say how the only one differs, or that there are several.
             left = [found for found in left if found[0].may_have_the_output(known)] or left
+        fits = [trace for _, trace in left if trace]
         return Search(
-            fits=[trace for _, trace in left if trace],
+            fits=fits,
+            fit_may_be_a_sibling=any(may_be_a_siblings(trace.name, choice, self._log) for trace in fits),
             untraced=[candidate.served for candidate, trace in left if candidate.served and not trace],
             has_other_prompt=bool(named) and not same_prompt,
             has_only_a_prefill=bool(same_prompt) and not left,
         )
+
+    def _with_its_names(self, choice: Choice, response_id: str, known: Known) -> Iterator[_Found]:
+        for name in self._names(choice, response_id):
+            # The Rust front end writes no record, so a request that has one was named after another id.
+            must_be_rusts = choice.route == Route.COMPLETIONS and name in _rust_completion_names(choice, response_id)
+            for candidate, trace in self._named(name, known):
+                if not (must_be_rusts and candidate.served):
+                    yield candidate, trace
 
     def _names(self, choice: Choice, response_id: str) -> list[str]:
         """Each name that this choice can have, on any route and behind either front end."""
@@ -121,7 +145,7 @@ class IdMatcher(NativeMatcher):
         for request in named.requests:
             trace = self._served_trace(request, joined.by_request.get(request.key))
             yield Candidate(request.key, _agreed_settings(trace), trace.served), trace
-        for record in joined.untraced:
+        for record in [*joined.untraced, *joined.perhaps_untraced]:
             yield Candidate(None, None, record), None
 
     def _served_trace(self, request: LoggedRequest, served: ServedOutput | None) -> Trace:
@@ -134,11 +158,16 @@ def _numbered(response_id: str, number: int) -> str:
     return request_name(f"{response_id}_{number}")
 
 
-def _other_completion_names(choice: Choice, response_id: str) -> list[str]:
+def _rust_completion_names(choice: Choice, response_id: str) -> list[str]:
     """The Rust front end numbers no prompt when there is only one."""
     names = [worker_name(response_id, sample=choice.number)]
     if choice.number == 0 and choice.siblings == 1:
         names.append(worker_name(response_id))
+    return names
+
+
+def _other_completion_names(choice: Choice, response_id: str) -> list[str]:
+    names = _rust_completion_names(choice, response_id)
     if choice.was_streamed:  # one that broke off need not show how many choices it had
         names.append(worker_name(response_id, sample=choice.number, prompt=0))
     return names
@@ -158,6 +187,17 @@ def no_untraced_request_fits_too(search: Search, choice: Choice) -> Reason | Non
     message = (
         "the server recorded another request with its id, of which the workers' logs hold nothing. "
         "Pass every worker's log, and give each request its own X-Request-Id."
+    )
+    return Reason(Code.AMBIGUOUS_REQUEST, message)
+
+
+def fit_is_no_other_choice(search: Search, choice: Choice) -> Reason | None:
+    if not search.fit_may_be_a_sibling:
+        return None
+    message = (
+        f"{search.fits[0].name} fits it, but may be another of the response's choices, "
+        "as the logs do not show how those divide into prompts and samples. "
+        "Pass the whole response and every log, older files too, or send return_token_ids."
     )
     return Reason(Code.AMBIGUOUS_REQUEST, message)
 

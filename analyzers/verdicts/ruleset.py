@@ -26,6 +26,7 @@ class Search(NamedTuple):
     tracer_dropped_records: bool = False
     has_other_prompt: bool = False  # a request has its id, and another prompt
     has_only_a_prefill: bool = False
+    fit_may_be_a_sibling: bool = False  # another choice of the same response
     #: The server's records that may be of this response, and have no trace.
     untraced: Sequence[ServedOutput] = ()
     is_beam_search: bool = False
@@ -105,6 +106,8 @@ class RuleSet:
     close: Sequence[Callable[[CloseVerdict], Reason | None]]
     # A response without token ids, against the output that the log gives it.
     stated: Sequence[Callable[[Choice, Choice], Reason | None]] = ()
+    # The same response, against the server's record if there is one.
+    recorded: Sequence[Callable[[Choice, ServedOutput], Reason | None]] = ()
     # A trace that only the workers vouch for: whether it is finished, and what else it lacks. Its closes keep verdicts.
     alone: Sequence[Callable[[Trace], Reason | None]]
     lacking: Sequence[Callable[[Trace], Reason | None]] = ()

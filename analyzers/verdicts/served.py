@@ -20,6 +20,8 @@ class Joined(NamedTuple):
     by_request: dict[RequestKey, ServedOutput]
     #: Outputs that the server returned, and that no request in the workers' logs can account for.
     untraced: list[ServedOutput]
+    #: Records that cannot be told apart, and outnumber their requests. Any of them may be one that has no trace.
+    perhaps_untraced: list[ServedOutput]
 
 
 def join(named: RequestsOfAName) -> Joined:
@@ -38,13 +40,15 @@ def join(named: RequestsOfAName) -> Joined:
         else:
             some_start_is_lost = True
 
-    by_request, untraced = {}, []
+    joined = Joined({}, [], [])
     for suffix, alike in records.items():
         if len(alike) == len(requests[suffix]) == 1:
-            by_request[requests[suffix][0]] = alike[0]
+            joined.by_request[requests[suffix][0]] = alike[0]
         elif not requests[suffix] and not some_start_is_lost:  # such a request may be any record's, and is unknown
-            untraced += alike
-    return Joined(by_request, untraced)
+            joined.untraced.extend(alike)
+        elif 0 < len(requests[suffix]) < len(alike):
+            joined.perhaps_untraced.extend(alike)
+    return joined
 
 
 def marks_of(trace: Trace, tokens: Sequence[int]) -> list[Mark]:

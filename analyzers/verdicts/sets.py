@@ -152,6 +152,7 @@ STOP_AWARE_2 = replace(
         id_matching.log_has_tokens_to_match_by,
         matching.at_most_one_request_fits,
         id_matching.no_untraced_request_fits_too,
+        id_matching.fit_is_no_other_choice,
         matching.other_requests_are_ruled_out,
         matching.its_own_trace_was_not_dropped,
         matching.prompt_is_the_traced_one,
@@ -173,6 +174,7 @@ STOP_AWARE_2 = replace(
         clients.usage_counts_the_logged_tokens,
         clients.response_ends_as_logged,
     ),
+    recorded=(clients.response_ends_as_recorded,),
     lacking=(served.server_recorded_it,),
 )
 

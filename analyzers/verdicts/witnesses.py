@@ -41,9 +41,17 @@ def judge_response(rule_set: RuleSet, trace: Trace, choice: Choice) -> Judged:
 
     judged = _by_the_log(rule_set, trace, choice)
     can_be_compared = judged.judgement.describes_output and judged.judgement.is_finished
-    if can_be_compared and (reason := first_reason(rule_set.stated, choice, judged.choice)):
+    if can_be_compared and (reason := _contradiction(rule_set, choice, judged)):
         return Judged(trace, choice, unknown([reason], choice, ()))
     return judged
+
+
+def _contradiction(rule_set: RuleSet, choice: Choice, judged: Judged) -> Reason | None:
+    """Between what a response without token ids states, and the output that the log gives it."""
+    reason = first_reason(rule_set.stated, choice, judged.choice)
+    if reason is None and judged.trace.served is not None:
+        return first_reason(rule_set.recorded, choice, judged.trace.served)
+    return reason
 
 
 def judge_alone(rule_set: RuleSet, trace: Trace) -> Judged:

@@ -9,6 +9,7 @@ import pytest
 from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.analyze import main
 from markertrace.analyzers.logs import InMemory
+from markertrace.analyzers.verdicts.candidates import Candidate
 from tests.traces import Evidence, compact, plain, reasons, traced, verdicts
 
 RECORDED = Path(__file__).with_name("by_id")
@@ -104,6 +105,7 @@ def turns(*outputs):
     for number, output in enumerate(outputs):
         evidence += traced(output, id=f"resp_a_{number}", serial=number + 1, suffix=f"0000000{number}")
     reply = json.loads((RECORDED / "responses-api" / "response.json").read_text()) | {"id": "resp_a"}
+    reply["usage"]["output_tokens"] = sum(len(output.split()) for output in outputs)
     return replace(evidence, responses=[reply])
 
 
@@ -146,3 +148,14 @@ def test_a_marker_that_began_in_the_prompt_is_marked_alike_on_both_sides():
     evidence = evidence.edited(lambda commit: commit.update(marks=[[2, 105]]), kind="marks", piece=1)
     assert reasons(evidence, responses=None) == ["sequence_mismatch"]
     assert reasons(evidence.edited(lambda record: record["marks"].insert(0, [0, 105]), kind="output")) == []
+
+
+def test_twins_of_one_shape_are_not_each_compared_with_every_response(monkeypatch):
+    evidence = Evidence([], [])
+    for serial in range(1, 101):
+        text = " ".join("ra"[int(bit)] for bit in f"{serial:07b}")
+        evidence += traced(f"{text} X $", budget=9, serial=serial, suffix=f"{serial:08x}")
+    compared, may_be = [], Candidate.may_be
+    monkeypatch.setattr(Candidate, "may_be", lambda *pair: compared.append(pair) or may_be(*pair))
+    assert evidence.receipt()["status"] == "reconciled"
+    assert len(compared) == 100

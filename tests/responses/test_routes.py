@@ -167,7 +167,7 @@ def test_a_count_that_is_summed_over_choices_is_stated_of_none(route, stated):
 def test_a_count_that_is_summed_over_turns_is_not_stated():
     response = json.loads(recorded("responses-ended.json"))
     response["usage"]["output_tokens_details"]["output_tokens_per_turn"] = [6, 8]
-    assert only_choice(response).stated == Stated()
+    assert only_choice(response).stated == Stated(turns=2)
 
 
 def test_cached_tokens_count_towards_a_messages_prompt():

@@ -12,7 +12,13 @@ from tests.corpus.recipes.anvil import anvil_cases, anvil_details
 from tests.corpus.recipes.common import in_either_format
 from tests.corpus.recipes.native import native_details, native_matches, native_requests, native_starts
 from tests.corpus.recipes.parts import Case
-from tests.corpus.recipes.served import by_id_alone, by_the_servers_record, failed_requests, with_markers_only
+from tests.corpus.recipes.served import (
+    by_id_alone,
+    by_the_servers_record,
+    failed_requests,
+    with_anothers_trace,
+    with_markers_only,
+)
 
 RULE_SETS = ("exact/1", "stop-aware/1")
 #: These judge only our own format.
@@ -25,6 +31,7 @@ def recipes():
         "anvil": in_either_format(True) | anvil_cases() | anvil_details(),
     }
     groups["native"] |= by_the_servers_record() | by_id_alone() | with_markers_only() | failed_requests()
+    groups["native"] |= with_anothers_trace()
     for prefix, cases in groups.items():
         for name, case in cases.items():
             yield f"{prefix}-{name}", case if isinstance(case, Case) else Case(case)

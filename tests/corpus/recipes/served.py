@@ -113,6 +113,57 @@ def by_id_alone():
     }
 
 
+def completions(prompts, n, lacking=()):
+    """A plain completion whose every choice closes at an index of its own, which is its number."""
+    evidence, choices = Evidence([], []), []
+    for number in range(prompts * n):
+        prompt, sample = divmod(number, n)
+        choices.append({"index": number, "text": "", "finish_reason": "stop"})
+        if number not in lacking:
+            details = {"id": f"{sample}_cmpl-1-{prompt}", "serial": number + 1, "budget": number}
+            evidence += served("r " * number + "X! $", **details)
+    return replace(evidence, responses=[{"id": "cmpl-1", "object": "text_completion", "choices": choices}])
+
+
+def turns(logged, **usage):
+    """A reply of /v1/responses, of whose turns the log has only some. Each had three tokens."""
+    evidence = Evidence([], [])
+    for turn in logged:
+        evidence += served(id=f"resp_1_{turn}", serial=turn + 1)
+    reply = {"id": "resp_1", "object": "response", "status": "completed", "output": [], "usage": usage}
+    return replace(evidence, responses=[reply])
+
+
+def with_anothers_trace():
+    """A plain response's own trace is not in the logs, and another could be taken for it. Some are controls."""
+    aborted = recorded(served("r r", max_tokens=9), finish_reason="abort")
+    failed = recorded(served("r r", max_tokens=9), finish_reason="error")
+    retry = plain(served(), usage=False)
+    at_a_stop_string = plain(served(stop_string_after=2), usage=False)
+    repetition = recorded(plain(served("r r", max_tokens=9, masked=True)), finish_reason="repetition")
+    repetition = with_choice(repetition, finish_reason="repetition", stop_reason="repetition_detected")
+    broken = completions(3, 3).with_response(lambda response: response["choices"].pop())
+    as_rust_names_it = {"id": "cmpl-1-0", "choices": [{"index": 0, "text": "", "finish_reason": "stop"}]}
+    return {
+        "retry-of-an-aborted-attempt": answering(aborted, retry),
+        "retry-of-a-failed-attempt": answering(failed, retry),
+        "retry-that-called-a-tool": with_choice(answering(aborted, retry), finish_reason="tool_calls"),
+        "retry-at-its-cap-older-log": with_choice(answering(one("r r", max_tokens=9), retry), finish_reason="length"),
+        "retry-at-a-stop-string": answering(served(), at_a_stop_string),
+        "retry-at-another-stop-string": with_choice(at_a_stop_string, stop_reason="FIN"),
+        "masked-by-id-to-a-stop-string": plain(served(stop_string_after=2, masked=True), usage=False),
+        "masked-by-id-to-a-repetition": repetition,
+        "retry-not-randomised": first_response(unrandomised(served() + only_recorded(twin()))),
+        "completions-whole": completions(2, 3),
+        "completions-first-prompt-rotated-away": completions(2, 3, lacking=range(3)),
+        "completions-last-choice-never-came": broken,
+        "completions-id-like-a-prompts-name": Evidence(served(id="cmpl-1-0").lines, [as_rust_names_it]),
+        "turns-whole": turns([0, 1], output_tokens=6),
+        "turns-fewer-than-listed": turns([0], output_tokens_details={"output_tokens_per_turn": [3, 3]}),
+        "turns-shorter-than-usage": turns([0, 1], output_tokens=9),
+    }
+
+
 def with_markers_only():
     healthy = served(masked=True)
     split_close = served("r x1 x2 x1 a $", masked=True, budget=9, natural_end="x1 x2", forced_end="x1 x2")

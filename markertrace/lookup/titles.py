@@ -8,6 +8,9 @@ from collections.abc import Iterator
 
 from markertrace.format.names import CHOICES_TRIED, ID_PREFIXES, request_name
 
+#: After these, `_1` is most likely part of a client's own id. Only the chat route for batches adds it.
+_PREFIXES_WITHOUT_TURNS = ("chatcmpl-", "cmpl-", "generate-tokens-")
+
 
 def title(name: str, request_id: str) -> str:
     """Such as `cmpl-a, prompt 0, choice 1` for the name `1_cmpl-a-0`."""
@@ -15,9 +18,10 @@ def title(name: str, request_id: str) -> str:
     for prefix in (*ID_PREFIXES, ""):
         response_id = prefix + request_id
         if parts := re.fullmatch(rf"(?:([0-9]+)_)?{re.escape(response_id)}(?:-([0-9]+)|_([0-9]+))?", spelled):
-            choice, prompt, later = parts.groups()
-            # The chat route for batches numbers its conversations as /v1/responses numbers its turns.
-            numbers = {"prompt": prompt, "choice": choice, "conversation" if "chatcmpl-" in spelled else "turn": later}
+            choice, prompt, turn = parts.groups()
+            if turn and response_id.startswith(_PREFIXES_WITHOUT_TURNS):
+                return f"{spelled} (another request's id, unless this was a batch of chats)"
+            numbers = {"prompt": prompt, "choice": choice, "turn": turn}
             return ", ".join([response_id, *(f"{word} {number}" for word, number in numbers.items() if number)])
     return name
 

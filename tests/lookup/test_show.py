@@ -106,6 +106,11 @@ def test_text_stays_text_on_a_terminal(show, tmp_path):
     assert show(served(FORCED), request_id=odd_id)[1].replace("\n", "").isprintable()
 
 
+def test_an_id_that_only_begins_alike_is_not_shown_as_the_one_asked_for(show):
+    _, printed = show(served(FORCED, id="chatcmpl-job_1"), request_id="job")
+    assert headings(printed) == ["chatcmpl-job_1 (another request's id, unless this was a batch of chats)"]
+
+
 @pytest.mark.parametrize("sent", ["ticket", "a ticket, with spaces", "t" * 100])
 def test_every_choice_prompt_turn_and_twin_is_shown_for_a_bare_request_id(show, sent):
     names = [f"1_cmpl-{sent}-0", f"chatcmpl-{sent}", f"resp_{sent}_2", f"chatcmpl-{sent}", f"chatcmpl-{sent}2"]

@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --quiet
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test test-slow test-releases lint bench gpu-kit fuzz install
+.PHONY: demo test test-slow test-releases test-trl lint bench gpu-kit fuzz install
 
 demo: .venv/.has-vllm
 	$(BIN)/markertrace demo
@@ -19,6 +19,11 @@ test-slow: install
 # A traced server on each older release. Makes an environment for each under .cache/.
 test-releases: install
 	$(BIN)/pytest -m slow tests/releases
+
+# Two training steps of the recipe in examples/trl. TRL adds packages to .venv, and changes none.
+test-trl: install
+	$(INSTALL) trl==1.20.0
+	$(BIN)/pytest -m slow tests/live/test_trl.py
 
 lint: install
 	$(BIN)/ruff check .

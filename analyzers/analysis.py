@@ -187,7 +187,7 @@ def _notes(receipt: Receipt, starts: Sequence[ServerStart], selection: Selection
     tallies = set(receipt.tallies)
     notes = []
     if tallies and selection.wanted:
-        notes.append(f"These are only the requests {selection.wanted}.{selection.times_seen}")
+        notes.append(f"These are only the requests {selection.wanted}.{selection.ids_not_found}{selection.times_seen}")
     if any(tally.response_from == SERVER for tally in tallies):
         notes.append(_SERVERS_WORD)
     if any(tally.status == NOT_RECONCILED for tally in tallies):

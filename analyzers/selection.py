@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from markertrace.durations import seconds_in
 from markertrace.errors import MarkertraceError
-from markertrace.format.names import WantedIds
+from markertrace.format.names import WantedIds, ids_without_a_request
 from markertrace.format.times import iso_time
 
 Moment = str | datetime
@@ -26,14 +26,19 @@ class Selection:
             raise MarkertraceError(
                 f"--since is {iso_time(self._since)}, which is after --until, {iso_time(self._until)}. Swap them."
             )
+        self._names_found: set[str] = set()
         self._times_seen: set[int] = set()
         self._without_a_time = 0
 
     def has_name(self, name: str) -> bool:
-        return self._ids is None or self._ids.has_name(name)
+        if self._ids is not None and self._ids.has_name(name):
+            self._names_found.add(name)
+        return self._ids is None or name in self._names_found
 
     def has_response(self, response_id: str | None) -> bool:
-        return self._ids is None or self._ids.has_response(response_id)
+        if response_id is not None and self.names(response_id):
+            self._names_found.add(response_id)
+        return self._ids is None or response_id in self._names_found
 
     def names(self, response_id: str | None) -> bool:
         """Whether it was asked for by its id."""
@@ -59,6 +64,12 @@ class Selection:
         if self._until is not None:
             parts.append(f"until {iso_time(self._until)}")
         return " ".join(parts)
+
+    @property
+    def ids_not_found(self) -> str:
+        """A sentence, as the other ids' requests would otherwise pass for the whole answer."""
+        absent = ids_without_a_request(self._id_list, self._names_found)
+        return f" Nothing was found with the id {' or '.join(absent)}." if absent else ""
 
     @property
     def times_seen(self) -> str:

@@ -69,11 +69,21 @@ class WantedIds:
             if name.startswith("#")
         }
 
+    @property
+    def spellings(self) -> set[str]:
+        return self._response_ids | self.digests
+
     def has_response(self, response_id: str | None) -> bool:
         return response_id in self._response_ids
 
     def has_name(self, name: str) -> bool:
         return name in self.digests or not self._response_ids.isdisjoint(_response_ids_behind(name))
+
+
+def ids_without_a_request(ids: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The ids to which none of these names or responses' ids belongs."""
+    found = {response_id for name in names for response_id in _response_ids_behind(name)}
+    return [wanted for wanted in ids if found.isdisjoint(WantedIds([wanted]).spellings)]
 
 
 def _response_ids_behind(name: str) -> list[str]:

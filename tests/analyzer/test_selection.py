@@ -67,6 +67,14 @@ def test_a_period_includes_both_its_ends(period, hours, with_responses):
     assert receipt["notes"][0].startswith("These are only the requests")
 
 
+@pytest.mark.parametrize("options", [{}, {"responses": None}], ids=["responses", "logs alone"])
+def test_an_id_that_is_not_there_is_named_when_others_are(options):
+    evidence = served(("chatcmpl-a", NOON), (ODD_ID, NOON))
+    assert "Nothing was found" not in evidence.receipt(ids=["a", ODD_ID], **options)["notes"][0]
+    note = evidence.receipt(ids=["a", "b", ODD_ID], **options)["notes"][0]
+    assert note.endswith(" Nothing was found with the id b.")
+
+
 def test_an_age_counts_back_from_now():
     now = int(time.time())
     evidence = served(("old", now - 7200), ("recent", now - 2700), ("new", now - 60))

@@ -33,6 +33,7 @@ from markertrace.runtime_patches.live import engine, front_hooks
 from markertrace.runtime_patches.live.follower import Follower
 from markertrace.runtime_patches.live.judging import LiveJudge
 from markertrace.runtime_patches.live.listener import LiveListener
+from markertrace.runtime_patches.live.metrics import MetricsListener
 from markertrace.runtime_patches.live.worker import NotedOutput, NoteSender
 from markertrace.runtime_patches.tracer import layout
 
@@ -104,7 +105,11 @@ class FrontEnd:
         listeners = []
         if is_live:
             model = SimpleNamespace(max_model_len=MAX_LENGTH)
-            listeners = [Follower(LiveJudge(MARKERS, ROLES), model, [self.counter], shows_verdicts=True)]
+            listeners = [
+                Follower(
+                    LiveJudge(MARKERS, ROLES), model, [self.counter, MetricsListener("model")], shows_verdicts=True
+                )
+            ]
             front_hooks.read_notes(self._processor, *listeners)
         hooks.listen(self._processor, listeners)
 

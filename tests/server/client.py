@@ -14,11 +14,13 @@ import httpx
 from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.logs import trace_lines
 from markertrace.format import records
-from tests.server.seeded_findings import assert_findings_are_implied
+from tests.server.seeded_findings import assert_findings_are_implied, faults_of
 
 OPEN, CLOSE, END = 258, 259, 257
 #: Makes `logprobs` show each token's logit after the budget: vLLM's own account of a store.
 WITNESS = ["--logprobs-mode", "processed_logits"]
+#: On such a server a Client asks for live verdicts, and `assert_vllm_agrees` checks them too.
+LIVE = {"MARKERTRACE_LIVE": "1"}
 
 
 @dataclass
@@ -49,6 +51,9 @@ class Reply:
         assert len(logits) == len(self.tokens(number))
         return [index for index, logit in enumerate(logits) if logit > 1e8]
 
+    def live_verdict(self, number=0):
+        return self._pieces(number)[-1]["markertrace"]
+
     def finish_reason(self, number=0):
         return self._pieces(number)[-1]["finish_reason"]
 
@@ -56,11 +61,13 @@ class Reply:
 class Client:
     def __init__(self, server, trace=None):
         self.server, self.trace = server, trace or server.log
+        self.is_live = server.env.get("MARKERTRACE_LIVE") == "1"
         self.http = httpx.Client(base_url=server.url, trust_env=False, timeout=900)
 
     def ask(self, budget=None, text="hi", headers=None, path="/v1/chat/completions", **fields):
         body = {"model": "tiny", "max_tokens": 60, "temperature": 0, "return_token_ids": True}
         body |= {} if "prompt" in fields else {"messages": [{"role": "user", "content": text}]}
+        body |= {"vllm_xargs": {"markertrace": 1}} if self.is_live else {}
         body |= {"thinking_token_budget": budget} | fields
         response = self.http.post(path, json=body, headers=headers)
         assert response.is_success, response.text
@@ -146,7 +153,21 @@ def assert_vllm_agrees(client, replies):
         expected = [(index, "forced" if index in forced else "sampled") for index in closes]
         assert [(close["index"], close["verdict"]) for close in entry["closes"]] == expected
         assert_findings_are_implied(entry, reply, number)
+        if client.is_live:
+            assert reply.live_verdict(number) == as_live_verdict(entry), reply.request
     return receipt
+
+
+def as_live_verdict(entry):
+    """What the response should have said, by the analyzer's entry."""
+    return {
+        "status": "observed",
+        "closes": [{key: close.get(key) for key in ("index", "verdict", "probability")} for close in entry["closes"]],
+        "forced_indices": entry["forced_indices"],
+        "reasoning_tokens": entry["reasoning_tokens"],
+        "findings": faults_of(entry),
+        "reasons": [],
+    }
 
 
 def ask_while_preempting(client, requests):

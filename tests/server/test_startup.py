@@ -58,6 +58,7 @@ def test_a_tracer_that_faults_in_warm_up_stops_the_server(tiny, tmp_path):
         ({"MARKERTRACE_WAIVE": "marker"}, 2, "Set it to sampling"),
         ({"MARKERTRACE_DIR": ".", "MARKERTRACE_MAX_BYTES": "lots"}, 2, "500M"),
         ({"MARKERTRACE_LAUNCHES": "fast"}, 2, "direct or plain"),
+        ({"MARKERTRACE_LIVE": "true"}, 2, "to metrics for /metrics alone"),
         ({"MARKERTRACE_RING": "1"}, 2, "copied or mapped"),
         ({"MARKERTRACE_TOKENS": "none"}, 2, "all or markers"),
         ({"MARKERTRACE_TOKENS": "markers", "MARKERTRACE_DETAIL": "steps"}, 2, "Unset one of them"),

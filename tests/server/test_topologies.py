@@ -16,7 +16,7 @@ from tests.conftest import ROOT
 from tests.patches.trees import edit, whole_copy
 from tests.ray_cluster import run_with_ray
 from tests.releases.environments import site_packages
-from tests.server.client import CLOSE, WITNESS, Client, ask_while_preempting, assert_vllm_agrees, seeded_requests
+from tests.server.client import CLOSE, LIVE, WITNESS, Client, ask_while_preempting, assert_vllm_agrees, seeded_requests
 from tests.server.seeded_findings import assert_findings_need_no_log
 
 pytestmark = pytest.mark.server
@@ -75,13 +75,26 @@ def test_in_process_with_no_drafts_a_forced_phrase_and_a_mapped_ring(tmp_path):
 @pytest.mark.parametrize(("flags", "count"), [(WITNESS, 144), (SHARDED, 72)], ids=["replicated", "sharded"])
 def test_over_200_seeded_requests_agree_with_vllms_own_logits(tiny, tmp_path, flags, count):
     flags = [*flags, "--max-num-batched-tokens", "96", "--block-size", "32"]
-    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=flags, env={"VLLM_SERVER_DEV_MODE": "1"} | LIVE) as server:
         client, requests = Client(server), seeded_requests(count, seed=count)
         replies = ask_while_preempting(client, requests[:12]) + client.ask_all(requests[12:])
         receipt = assert_vllm_agrees(client, replies)
     summary = receipt["summary"]
     print(summary, assert_findings_need_no_log(replies, receipt, tiny))
     assert summary["requests"]["reconciled"] >= count
+
+
+@pytest.mark.slow
+def test_under_sharding_a_ranks_fault_spoils_only_its_own_live_verdicts(tiny, tmp_path):
+    flags = [*SHARDED, "--worker-cls", "tests.server.workers.LiveNotesFailOnRankOne"]
+    one_row = {"path": "/v1/completions", "prompt": "<think>", "max_tokens": 1}  # owners change from step to step
+    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=flags, env=LIVE | {"PYTHONPATH": str(ROOT)}) as server:
+        client = Client(server)
+        reply = client.ask(0, headers={"X-Request-Id": "fault"}, n=6, temperature=0.6, seed=1, **one_row)
+        entries = client.receipt(reply)["requests"]
+        assert_vllm_agrees(client, client.ask_all(SHORT * 2))
+    found = {(*owners(entry), reply.live_verdict(entry["choice"])["status"]) for entry in entries}
+    assert found == {(0, "observed"), (1, "unknown")}
 
 
 @pytest.mark.slow

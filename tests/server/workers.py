@@ -37,6 +37,23 @@ class WarmsUp(Worker):
         return super().compile_or_warm_up_model()
 
 
+class LiveNotesFailOnRankOne(WarmsUp):
+    """Rank 1 fails just before it should gather its live notes, in any step of a request with "fault" in its id."""
+
+    def load_model(self, *args, **kwargs):
+        from markertrace.runtime_patches.live.worker import NoteSender
+
+        super().load_model(*args, **kwargs)
+        stock = NoteSender._select
+
+        def select(sender, slots):
+            if self.rank == 1 and any("fault" in name for name in sender._tracer._batch):
+                raise RuntimeError("planted")
+            return stock(sender, slots)
+
+        NoteSender._select = select
+
+
 class TracerFailsOnRealSteps(WarmsUp):
     """The gates pass, and then the tracer raises at every commit of the real runner."""
 

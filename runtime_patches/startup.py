@@ -18,6 +18,7 @@ from markertrace.runtime_patches.runners import refusals
 from markertrace.runtime_patches.runners.choice import runner_of
 from markertrace.runtime_patches.runners.interface import Runner, TracerSetup
 from markertrace.runtime_patches.runners.refusals import say
+from markertrace.runtime_patches.runners.sleep import SLEEP_WARNING, sleep_wipes_markers
 from markertrace.runtime_patches.tracer.disclosure import Disclosure
 from markertrace.runtime_patches.tracer.header import header_of, markers_of
 from markertrace.runtime_patches.tracer.log import TraceLog, process_identity
@@ -88,6 +89,8 @@ def _start_sampling_rank(worker: Any, runner: Runner[Any], settings: TracerSetti
     say(f"{rank}: {receipt.headline}. {kept}.{' Live verdicts are on.' if is_live else ''}")
     if group.is_first_rank and misplaces_stores(header):
         say(f"warning: one request's budget can force a close into another's reply. {STORE_ON_FIRST_ROW.description}")
+    if group.is_first_rank and sleep_wipes_markers(worker, runner.name):
+        say(SLEEP_WARNING)
     disclosure = Disclosure(settings.markers_only, header.roles)
     setup = TracerSetup(markers, shape, log, settings.detail == "steps", path, disclosure)
     runner.install(worker, setup, functools.partial(live_start.hook_runner, runner) if is_live else None)

@@ -100,7 +100,9 @@ WORKER_FIELDS = (
     ),
     _fields("vllm/config/structured_outputs.py", "StructuredOutputsConfig", "reasoning_parser_plugin"),
     _fields(
-        MODEL_CONFIG, "ModelConfig", "hf_config logits_processors max_model_len revision runner_type served_model_name"
+        MODEL_CONFIG,
+        "ModelConfig",
+        "enable_sleep_mode hf_config logits_processors max_model_len revision runner_type served_model_name",
     ),
     _fields(
         "vllm/config/parallel.py",

@@ -9,15 +9,17 @@ from pathlib import Path
 import pytest
 
 from markertrace.errors import Refused
-from markertrace.format.header import V1, V2
+from markertrace.format.header import V1, V2, Build
+from markertrace.plans.servers import requirements
 from markertrace.runtime_patches.builds import releases
 from markertrace.runtime_patches.builds.comparison import why_unrecognised
-from markertrace.runtime_patches.builds.files import folder_reader
+from markertrace.runtime_patches.builds.files import folder_reader, hash_of
 from markertrace.runtime_patches.builds.fingerprints import Sources
 from markertrace.runtime_patches.builds.ledger import ACCEPTED
 from markertrace.runtime_patches.builds.needs import FRONT_END, RUNNERS
 from markertrace.runtime_patches.builds.releases import BUDGET, RUNNER, V1_BUDGET, V1_RUNNER, WATCHED_FILES, listed
-from markertrace.runtime_patches.patches.catalog import fixes
+from markertrace.runtime_patches.patches import overlay
+from markertrace.runtime_patches.patches.catalog import catalog, earlier_versions, fixes
 from markertrace.runtime_patches.patches.check import check
 from markertrace.runtime_patches.patches.identify import identify
 from markertrace.runtime_patches.patches.targets import open_target
@@ -286,3 +288,20 @@ def test_checking_the_installed_vllm_imports_neither_it_nor_torch():
     imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "vllm"}
+
+
+def test_split_top_p_as_the_first_release_pinned_it_is_not_applied_again(tmp_path):
+    site, [earlier] = small_copy("0.32.0", tmp_path), earlier_versions("split-top-p")
+    assert earlier.digest == "sha256:d5b47597645bc85636e207cd950412742420562afc3811c30b07fe4925acbaf0"
+    overlay.apply(site, [earlier])
+    said = markertrace("patch", "apply", "split-top-p", "--site-packages", site)
+    assert said == "split-top-p: already applied\n"
+
+
+@pytest.mark.parametrize(("version", "does_without"), [("0.32.0", False), ("0.33.0", True)])
+def test_a_plan_knows_by_hash_whether_a_build_needs_a_patch(version, does_without):
+    found, read = identify(unpacked(version)), folder_reader(unpacked(version))
+    assert found.releases == ("0.32.0", "0.33.0")
+    sources = {path: hash_of(read, path) for path in found.files}
+    build = Build(vllm=version, releases=found.releases, unlisted=False, patches=(), sources=sources)
+    assert requirements._does_without(build, catalog()["split-top-p"]) == does_without

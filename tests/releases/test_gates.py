@@ -17,12 +17,16 @@ def selftest(site, exit):
     return device
 
 
-@pytest.mark.parametrize("version", ["0.33.0", "0.35.0"])
+def slow(*versions):
+    return [pytest.param(version, marks=pytest.mark.slow) for version in versions]
+
+
+@pytest.mark.parametrize("version", [*slow("0.28.0", "0.29.0", "0.34.0"), "0.33.0", "0.35.0"])
 def test_both_gates_pass_on_a_stock_release(version):
     assert selftest(unpacked(version), exit=0)["gates"] == BOTH
 
 
-@pytest.mark.parametrize("version", ["0.30.0", "0.32.0"])
+@pytest.mark.parametrize("version", ["0.30.0", *slow("0.31.0"), "0.32.0"])
 def test_the_sampling_gate_fails_until_split_top_p_is_applied(version, tmp_path):
     site = whole_copy(unpacked(version), tmp_path)
     before = selftest(site, exit=1)

@@ -1,10 +1,9 @@
-"""Each release, on its own torch, patched as an image is and served by plain `vllm serve`."""
+"""Releases on the V2 runner, each on its own torch, patched as an image is and served by plain `vllm serve`."""
 
 import hashlib
 import json
 import re
 import shutil
-import sys
 import time
 from pathlib import Path
 
@@ -17,8 +16,7 @@ from markertrace.format import records
 from markertrace.format.header import sources_digest
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
-from markertrace.runtime_patches.builds.releases import SUPPORTED, TOP_P, listed
-from scripts.wheels import unpacked
+from markertrace.runtime_patches.builds.releases import TOP_P, listed
 from tests.patches.trees import change_the_kernel, edit, make_fork, markertrace, whole_copy
 from tests.releases.environments import python_with, site_packages
 
@@ -50,7 +48,10 @@ def patch(site):
     info = site / "rehearsal-0.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: rehearsal\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu = markertrace.rehearsal.plugin:register\n")
+    (info / "entry_points.txt").write_text(
+        "[vllm.general_plugins]\ncpu = markertrace.rehearsal.plugin:register\n"
+        "[vllm.platform_plugins]\ncpu = markertrace.rehearsal.plugin:platform\n"
+    )
 
 
 def server(python, site, env=None, **options):
@@ -103,9 +104,10 @@ def headers():
     return found
 
 
-@pytest.mark.parametrize("release", listed(), ids=SUPPORTED)
-def test_a_release_is_traced_and_reconciled_on_its_own_torch(release):
-    python, site = installed(release.version)
+@pytest.mark.parametrize("version", ["0.30.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0"])
+def test_a_release_is_traced_and_reconciled_on_its_own_torch(version):
+    [release] = [each for each in listed() if each.version == version]
+    python, site = installed(version)
     patch(site)
     reconcile(python, site)
     [header] = headers().values()
@@ -142,10 +144,11 @@ def swapped(log, rank, swaps):
 
 
 def test_an_accepted_build_is_reconciled_and_its_receipt_says_unlisted():
-    site = whole_copy(unpacked("0.34.0"), Path("site").resolve())
+    python, site = installed("0.35.0")
+    change_the_kernel(site)
     markertrace("patch", "check", site, "--accept")
     patch(site)
-    assert "unlisted build" in json.dumps(reconcile(sys.executable, site))
+    assert "unlisted build" in json.dumps(reconcile(python, site))
 
 
 def refusal(python, site, env=None):
@@ -156,12 +159,10 @@ def refusal(python, site, env=None):
     return re.findall(r"^markertrace: (.*)", log, re.MULTILINE)[0]
 
 
-def test_the_v1_runner_is_refused_before_weights_load():
-    python, site = installed("0.32.0")
+def test_a_v2_runner_with_no_budget_is_refused_before_weights_load():
+    python, site = installed("0.26.0")
     patch(site)
-    assert "V1 model runner (vllm.v1.worker.cpu_model_runner" in refusal(
-        python, site, {"VLLM_USE_V2_MODEL_RUNNER": "0"}
-    )
+    assert "Set VLLM_USE_V2_MODEL_RUNNER=0" in refusal(python, site)
 
 
 def test_the_non_triton_cpu_sampler_is_refused_before_weights_load():

@@ -83,7 +83,8 @@ def repeated_close(output: Output, found: Collection[str]) -> Iterator[Finding]:
         by_budget = output.close_is_forced(index) if isinstance(output, TracedOutput) else None
         who = {True: "The budget forced", False: "The model wrote", None: "There is"}[by_budget]
         before = "" if earlier is None else f"; the one before was at index {earlier}"
-        cause, why, advice = ("budget", "", REPORT_IT) if by_budget else _cause(output, index, earlier, found)
+        about_the_store = "See force_not_due." if "force_not_due" in found else REPORT_IT
+        cause, why, advice = ("budget", "", about_the_store) if by_budget else _cause(output, index, earlier, found)
         yield Finding(
             "repeated_close",
             index,

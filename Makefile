@@ -16,7 +16,7 @@ test: install
 test-slow: install
 	$(BIN)/pytest -m slow --ignore tests/releases
 
-# A traced server on each older release. Makes an environment for each under .cache/.
+# Traced servers on older releases, on both model runners. Makes an environment for each under .cache/.
 test-releases: install
 	$(BIN)/pytest -m slow tests/releases
 

@@ -64,9 +64,13 @@ def serving(setup, site, log, traced):
 
 
 def verdicts(entries):
-    closes = ([(close["index"], close["verdict"]) for close in entry["closes"]] for entry in entries)
-    found = zip(entries, closes, strict=True)
-    return sorted((entry["id"], entry["status"], entry["forced_indices"], closes) for entry, closes in found)
+    return sorted(map(verdict_of, entries))
+
+
+def verdict_of(entry):
+    response_id = entry["id"].rpartition("_")[2]  # a log puts a sample's number first
+    closes = [(close["index"], close["verdict"]) for close in entry["closes"]]
+    return response_id, entry["status"], entry["forced_indices"], closes
 
 
 def tokens_of(replies):

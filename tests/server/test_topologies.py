@@ -32,7 +32,7 @@ def test_with_sharded_sampling_only_the_owner_sees_the_store(tiny, tmp_path):
     """Spawned workers, as CUDA often needs, writing a file each, after vLLM's warm-up."""
     env = {"MARKERTRACE_DIR": str(tmp_path / "trace"), "VLLM_WORKER_MULTIPROC_METHOD": "spawn", "PYTHONPATH": str(ROOT)}
     flags = [*SHARDED, "--worker-cls", "tests.server.workers.WarmsUp"]
-    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=flags, env=env) as server:
+    with CpuServer(tiny, tmp_path / "log", 2, 3, flags=flags, env=env | LIVE) as server:
         client = Client(server, tmp_path / "trace")
         receipt = assert_vllm_agrees(client, client.ask_all(SHORT * 2))
     assert {tuple(owners(entry)) for entry in receipt["requests"] if entry["closes"]} == {(0,), (1,)}

@@ -1,4 +1,4 @@
-"""What a tracer must get right, on one real server: TP2, DCP2 and three MTP drafts."""
+"""What a tracer must get right, on one real server: TP2, DCP2, three MTP drafts and live verdicts."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +10,7 @@ from markertrace.rehearsal.server import CpuServer
 from tests.server.client import (
     CLOSE,
     END,
+    LIVE,
     OPEN,
     WITNESS,
     Client,
@@ -26,7 +27,7 @@ FLAGS = [*WITNESS, "--enable-trace-replay", "--max-num-batched-tokens", "96", "-
 
 @pytest.fixture(scope="module")
 def client(tiny, tmp_path_factory):
-    env = {"MARKERTRACE_DETAIL": "steps", "VLLM_SERVER_DEV_MODE": "1"}
+    env = {"MARKERTRACE_DETAIL": "steps", "VLLM_SERVER_DEV_MODE": "1"} | LIVE
     with CpuServer(tiny, tmp_path_factory.mktemp("log") / "server.log", 2, 3, flags=FLAGS, env=env) as server:
         yield Client(server)
 

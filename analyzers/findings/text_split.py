@@ -69,7 +69,7 @@ def text_split_mismatch(
         yield Finding(
             "text_split_mismatch",
             mismatch.at,
-            f"The token ids are right, but the response {mismatch.problem}. "
+            f"The model's tokens are in order, but the response {mismatch.problem}. "
             "The fault is the parser's, not the budget's.",
             mismatch.advice or about_a_leak(choice, request),
             {"reasoning_characters": len(choice.reasoning), "content_characters": len(choice.content)},

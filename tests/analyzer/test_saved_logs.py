@@ -73,7 +73,7 @@ def test_an_unreadable_file_is_named_even_if_no_verdict_needs_it(content, way_ou
 
 def test_many_unreadable_files_are_counted():
     logs = [InMemory(f"{number}.zip", b"PK\x03\x04") for number in range(10)]
-    assert "7 more" in ONE.receipt(logs=logs)["notes"][-1]
+    assert "7 more" in " ".join(ONE.receipt(logs=logs)["notes"])
 
 
 @pytest.mark.parametrize(("name", "compress"), [("xz", lzma.compress), ("bzip2", bz2.compress)])

@@ -26,7 +26,7 @@ from tests.plans.standin import ROOT
         ("requests = 2", "", ["limits", "`requests` is missing"]),
         ("requests = 2", "requests = 2\nretries = 1", ["never retried"]),
         ("[constants]", 'endpoint = "http://x"\n[constants]', ["no part of a plan", "--endpoint"]),
-        ("[constants]", 'rules = "stop-aware"\n[constants]', ["rules", "`stop-aware/1`"]),
+        ("[constants]", 'rules = "stop-aware"\n[constants]', ["rules", "`stop-aware/2`"]),
         ("[constants]", 'rules = "stopaware/1"\n[constants]', ["rules", "`stop-aware/1`"]),
         ("[constants]", "max_tokens = 5\n[constants]", ["`max_tokens`", "belongs under [constants]."]),
         ("[constants]", 'image = "x"\n[constants]', ["belongs under [candidate]"]),

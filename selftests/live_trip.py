@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from markertrace.runtime_patches.live.judging import LiveJudge
 from markertrace.runtime_patches.live.ledger import Ledger
 from markertrace.runtime_patches.live.notes import NO_STORE, NotedTokens
 from markertrace.runtime_patches.live.verdict import LiveVerdict
-from markertrace.runtime_patches.live.worker import NoteSender, StepNotes
 from markertrace.runtime_patches.tracer.describe import settings_of
 from markertrace.selftests.marker_cases import Scenario
 from markertrace.selftests.v1_rig import AnyRig
+
+if TYPE_CHECKING:
+    from markertrace.runtime_patches.live.worker import StepNotes
 
 
 class NotedOutputs:
@@ -50,6 +52,9 @@ class LiveTrip:
     """For a rig that is traced already. Call `take` after each of its steps, and `problem` at the end."""
 
     def __init__(self, rig: AnyRig, markers: Markers) -> None:
+        # It imports vLLM, which must wait until the caller has chosen a copy.
+        from markertrace.runtime_patches.live.worker import NoteSender
+
         assert rig.tracer
         self._rig, self._sender = rig, NoteSender(rig.tracer)
         self._outputs = NotedOutputs(markers, rig.shape.max_model_len)

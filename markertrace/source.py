@@ -20,12 +20,14 @@ _SUFFIXES = (".py", ".json", ".diff", ".cu", ".css", ".jinja")
 _NOT_IN_THE_IMAGE = (
     "__main__.py",
     "bundles/",
+    "chance.py",
     "cli/",
     "lookup/",
     "plans/",
     "rehearsal/",
     "report/",
     "runtime_patches/image/",
+    "studies/",
 )
 #: These write traces, or only show a receipt.
 _NOT_IN_THE_ANALYZER = ("runtime_patches/", "selftests/", "analyzers/analyze.py", "analyzers/receipts/table.py")

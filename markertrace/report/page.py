@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
-from markupsafe import Markup
 
-from markertrace import __version__
 from markertrace.analyzers.receipts.entry import Entry, Output
 from markertrace.analyzers.receipts.no_trace import describe_hint
 from markertrace.bundles.layout import README, SUMS, Role
@@ -18,17 +16,17 @@ from markertrace.bundles.manifest import member, sha256_of
 from markertrace.bundles.verify import Bundle, verify
 from markertrace.format.masking import HIDDEN
 from markertrace.report import answers, lengths, steps
+from markertrace.report.frame import new_environment
 from markertrace.report.outcomes import is_unfinished, outcome_of
 from markertrace.report.reading import OpenedReceipt, open_receipt
 from markertrace.report.schema import ReceiptDocument
 from markertrace.report.strip import StripPiece, strip
 from markertrace.report.summary import Summary, summarise
 from markertrace.report.token_text import HIDDEN_TEXT, TokenText
-from markertrace.text import printable, shorten
+from markertrace.text import shorten
 
 MAX_REQUESTS = 40
 MAX_RECEIPTS = 20
-MAX_TEXT = 1000
 MAX_EVIDENCE_TEXT = 300
 MAX_README_LINES = 40
 
@@ -124,13 +122,6 @@ def _card(receipt: OpenedReceipt, number: int, token_text: TokenText) -> Card:
     return Card(number, request, output, strip(request, output, token_text), steps.lanes(output))
 
 
-def _inert(value: object) -> object:
-    """Escaping stops HTML. This stops terminal escapes, reversed text and endless text, in every value shown."""
-    if isinstance(value, Markup | int | float):
-        return value
-    return printable(shorten(str(value), MAX_TEXT))
-
-
 def _evidence(evidence: object) -> str:
     try:
         return shorten(json.dumps(evidence, ensure_ascii=False), MAX_EVIDENCE_TEXT)
@@ -140,28 +131,17 @@ def _evidence(evidence: object) -> str:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        finalize=_inert,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = new_environment()
     environment.filters.update(
-        count=answers.count,
         share=answers.share,
         probability=answers.probability,
         measures=answers.measures,
         outcome=outcome_of,
         hint=describe_hint,
-        number="{:,}".format,
-        shorten=shorten,
         evidence=_evidence,
     )
     environment.tests.update(unfinished=is_unfinished)
     environment.globals.update(
-        version=__version__,
         BUDGET_PERCENT=lengths.BUDGET_PERCENT,
         HIDDEN=HIDDEN,
         HIDDEN_TEXT=HIDDEN_TEXT,

@@ -43,7 +43,7 @@ def rate_ruled_out(total: int) -> float:
 
 def percent(share: float) -> str:
     """Never rounds a share to 0% or 100% that is not."""
-    for decimals in range(0 if 0.095 <= share or not share else 1, 6):
+    for decimals in range(0 if share >= 0.095 or not share else 1, 6):
         text = f"{share:.{decimals}%}"
         if share in (0, 1) or float(text[:-1]) not in (0, 100):
             break

@@ -61,27 +61,37 @@ class Carrier:
 
     def batches_of(self, blocks: Iterable[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]]]:
         """The same, for a caller that reads the log's blocks itself."""
-        for block in blocks:
-            self.head = self.head or block[: 1 << 16]
-            self._block_to_search = block
-            first = self._line_count + 1
-            if lines := _bare_records(block):
-                self._line_count += len(lines)
-                yield range(first, first + len(lines)), lines
-                continue
-            self._line_count += block.count(b"\n")
-            numbers, lines = [], []
-            for number, line in self._lines_worth_reading(block, first):
-                for record in self._unwrap(line, 0):
-                    numbers.append(number)
-                    lines.append(record)
-            yield numbers, lines
+        yield from map(self.batch_of, blocks)
         while self._pieces:  # the log ends inside a line
             _, pieces = self._pieces.popitem()
             lines = list(self._unwrap(b"".join(pieces), _MAX_WRAPPERS))
             yield [self._line_count] * len(lines), lines
         if _JOURNAL_PRETTY.search(self.head):
             self._note_loss(_PRETTY_LOSS)
+
+    def batch_of(self, block: bytes, before: bytes = b"") -> tuple[Sequence[int], list[bytes]]:
+        """The next block's batch. A line that its carrier cut, and that the block does not end, waits for the next.
+
+        A short block may not show how its carrier ends lines. `before`, the log's bytes before it, then does.
+        """
+        self.head = self.head or block[: 1 << 16]
+        first = self._line_count + 1
+        if lines := _bare_records(block):
+            self._line_count += len(lines)
+            return range(first, first + len(lines)), lines
+        self._line_count += block.count(b"\n")
+        self._block_to_search = before + block
+        numbers, lines = [], []
+        for number, line in self._lines_worth_reading(block, first):
+            for record in self._unwrap(line, 0):
+                numbers.append(number)
+                lines.append(record)
+        self._block_to_search = b""
+        return numbers, lines
+
+    @property
+    def is_inside_a_line(self) -> bool:
+        return bool(self._pieces)
 
     def _lines_worth_reading(self, block: bytes, first_number: int) -> list[tuple[int, bytes]]:
         """Most of a server's log is not ours. Searching for the sentinel skips it, unless a carrier may hide one."""

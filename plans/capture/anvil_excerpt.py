@@ -87,7 +87,7 @@ def ranks_to_analyze(candidate: CandidateFacts, trace: bytes) -> int | None:
 
 
 class AnvilExcerpt:
-    """The part of an `Excerpt` that reads marker-trace/v1 lines."""
+    """What one read of a whole log holds of ours. Feed it every marker-trace/v1 line, in order."""
 
     def __init__(self, signatures: Sequence[AnvilSignature]) -> None:
         self._signatures = signatures
@@ -100,12 +100,13 @@ class AnvilExcerpt:
         self.start_lines: list[bytes] = []
         self.last_selftest: bytes | None = None
         self.selftest_count = 0
+        self.damaged_lines = 0
 
-    def feed(self, text: bytes) -> bool:
-        """Returns False for a damaged line."""
+    def feed(self, text: bytes) -> None:
         line = _parse(text)
         if line is None:
-            return False
+            self.damaged_lines += 1
+            return
         if line.kind == SELFTEST_KIND:
             self.last_selftest = text
             self.selftest_count += 1
@@ -117,9 +118,9 @@ class AnvilExcerpt:
         request = self._by_number.get(line.number)
         if request and (line.rank in request.ranks or line.kind == "invalid") and self._may_be_ours(request):
             request.add(line)
-        return True
 
     def inherit(self, earlier: AnvilExcerpt) -> None:
+        """Keep what an earlier read had, in case the log has been rotated since."""
         self.last_selftest = self.last_selftest or earlier.last_selftest
         self.selftest_count = max(self.selftest_count, earlier.selftest_count)
         present = {request.identity for request in self._new_requests}

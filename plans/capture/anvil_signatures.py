@@ -38,7 +38,7 @@ class AnvilSignatures:
     def take_checkpoint(self, start_lines: Sequence[bytes]) -> None:
         """Note that none of these lines starts the request that is about to be sent."""
         if self.are_needed:
-            number = len(self._journal.events_of(Sending)) + 1
+            number = self._journal.count(Sending) + 1
             self._earlier_starts[number] = Counter(start_lines)
             self._journal.record_after(LogCheckpoint(number, len(start_lines), _digest(start_lines)))
 
@@ -50,6 +50,8 @@ class AnvilSignatures:
                 self._earlier_starts[checkpoint.number] = Counter(earlier)
 
     def by_number(self) -> dict[int, AnvilSignature]:
+        if not self.are_needed:
+            return {}
         for place, request in enumerate(self._journal.analyzable(), start=1):
             is_due = request.number in self._earlier_starts and request.number not in self._signatures
             if is_due and (signature := self._signature_of(request, place)):

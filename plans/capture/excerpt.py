@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from markertrace.format import pieces, records
 from markertrace.format.names import all_worker_names
 from markertrace.format.records import Record
-from markertrace.plans.capture.anvil_excerpt import AnvilExcerpt, AnvilSignature
+from markertrace.plans.capture.anvil_excerpt import AnvilExcerpt
+from markertrace.plans.capture.unclaimed import Unclaimed
 
-#: A request that failed or was streamed does not show how many choices it had, so names are made for at least so many.
+#: A request that failed does not show how many choices it had, so names are made for at least so many.
 MIN_CHOICES = 16
+_SAMPLE_NUMBER = re.compile(r"^[0-9]+_")
+_PROMPT_OR_TURN_NUMBER = re.compile(r"[-_][0-9]+$")
 
 
 class SentRequest(NamedTuple):
@@ -20,68 +26,73 @@ class SentRequest(NamedTuple):
     request_id: str
     response_id: str | None = None
     choices: int = 1
-    #: Only on marker-trace/v1, and only once it has a reply.
-    anvil_signature: AnvilSignature | None = None
 
-    def worker_names(self) -> list[str]:
+    def response_ids(self) -> list[str]:
         """vLLM makes a response's id from our X-Request-Id. If a router drops that, the reply's own id is the one."""
-        response_ids = [f"chatcmpl-{self.request_id}", f"cmpl-{self.request_id}"]
-        if self.response_id:
-            response_ids.append(self.response_id)
-        max_choices = max(self.choices, MIN_CHOICES)
-        return [name for response_id in response_ids for name in all_worker_names(response_id, max_choices)]
+        ids = [f"chatcmpl-{self.request_id}", f"cmpl-{self.request_id}"]
+        if self.response_id and self.response_id not in ids:
+            ids.append(self.response_id)
+        return ids
+
+
+@dataclass
+class _Trace:
+    """The records under one response's id."""
+
+    max_choices: int = 0
+    lines: list[bytes] = field(default_factory=list)
+    #: The (process, worker's name) pairs that have ended it.
+    ends: set[tuple[str, str]] = field(default_factory=set)
 
 
 class Excerpt:
-    """What one read of a log holds of ours. Feed it every trace line, in order."""
+    """What a log has shown of ours. It must hear of each request before its lines come. A line may come twice."""
 
-    def __init__(self, sent: Sequence[SentRequest]) -> None:
-        self._request_ids = {name: request.request_id for request in sent for name in request.worker_names()}
+    def __init__(self) -> None:
+        self._traces: dict[str, _Trace] = {}  # by response id
+        #: The id behind each name that does not spell it out.
+        self._ids_by_digest: dict[str, str] = {}
+        self.unclaimed = Unclaimed()
         self._unfinished_headers: dict[str, list[Record]] = {}  # by process
         # These three hold lines. Their keys drop repeats.
         self._selftests: dict[Hashable, bytes] = {}
         self._process_lines: dict[Hashable, bytes] = {}
         self._request_lines: dict[bytes, None] = {}
-        #: For each of our request ids that has a record: the (process, worker's name) pairs that have ended it.
-        self._ends: dict[str, set[tuple[str, str]]] = {}
-        self.anvil = AnvilExcerpt([request.anvil_signature for request in sent if request.anvil_signature])
-        self.damaged_lines = 0
+        self.anvil = AnvilExcerpt([])
 
-    def feed(self, line: bytes) -> None:
-        if not line.startswith(records.SENTINEL):
-            if not self.anvil.feed(line):
-                self.damaged_lines += 1
-            return
+    def expect(self, request: SentRequest) -> None:
+        """Keep this request's records from now on, and those that were held while it was in flight."""
+        max_choices = max(request.choices, MIN_CHOICES)
+        for response_id in request.response_ids():
+            trace = self._traces.setdefault(response_id, _Trace())
+            if max_choices <= trace.max_choices:
+                continue
+            trace.max_choices = max_choices
+            names = _names_of(response_id, max_choices)
+            self._ids_by_digest |= {name: response_id for name in names if name.startswith("#")}
+            for line in self.unclaimed.claim(sorted(names)):
+                self.feed(line)
+
+    def feed(self, line: bytes) -> bool:
+        """Takes a line in our own format. Returns False if it is damaged."""
         record = records.parse(line)
         if record is None:
-            self.damaged_lines += 1  # it may be anyone's, so it stays out; if it was ours, the gap shows
-        elif record.kind.startswith("header"):
+            return False  # it may be anyone's, so it stays out; if it was ours, the gap shows
+        if record.kind.startswith("header"):
             self._feed_header(record)
         elif record.request == records.NO_REQUEST:
             kept = self._selftests if record.kind.startswith("selftest") else self._process_lines
             kept.setdefault(record._replace(sequence=0), line)
-        elif request_id := self._request_ids.get(record.request):
-            self._request_lines[line] = None
-            ends = self._ends.setdefault(request_id, set())
-            if record.kind in ("end", "lost"):
-                ends.add((record.process, record.request))
-
-    def inherit(self, earlier: Excerpt) -> None:
-        """Keep what an earlier read had, in case the log has been rotated since."""
-        self._selftests = earlier._selftests | self._selftests
-        self._process_lines = earlier._process_lines | self._process_lines
-        self._request_lines = earlier._request_lines | self._request_lines
-        for request_id, ends in earlier._ends.items():
-            self._ends.setdefault(request_id, set()).update(ends)
-        self.anvil.inherit(earlier.anvil)
+        elif line not in self._request_lines:
+            self._feed_request(record, line)
+        return True
 
     def gap(self, request: SentRequest, ranks: int) -> str | None:
         """Why this request's trace is not whole. None once every rank has ended it."""
-        if request.anvil_signature:
-            return self.anvil.gap(request.anvil_signature, ranks)
-        if request.request_id not in self._ends:
+        traces = self._traces_of([request])
+        if not any(trace.lines for trace in traces):
             return "The log has no record with its id. Check that it is this server's, or raise limits.trace_s."
-        if len(self._ends[request.request_id]) < ranks * request.choices:
+        if len({end for trace in traces for end in trace.ends}) < ranks * request.choices:
             return "Not every rank had ended its trace."
         return None
 
@@ -91,11 +102,40 @@ class Excerpt:
             lines.append(self.anvil.last_selftest)
         return _as_log(lines)
 
-    def trace_log(self) -> bytes:
-        return _as_log([*self._process_lines.values(), *self._request_lines, *self.anvil.lines()])
+    def trace_log(self, only: Iterable[SentRequest] | None = None) -> bytes:
+        """With `only`, our other requests are left out. marker-trace/v1 pairs by order, so all of its lines stay."""
+        request_lines: Iterable[bytes] = self._request_lines
+        if only is not None:
+            request_lines = dict.fromkeys(line for trace in self._traces_of(only) for line in trace.lines)
+        return _as_log([*self._process_lines.values(), *request_lines, *self.anvil.lines()])
+
+    def _traces_of(self, requests: Iterable[SentRequest]) -> list[_Trace]:
+        response_ids = dict.fromkeys(each for request in requests for each in request.response_ids())
+        return [self._traces[each] for each in response_ids]
+
+    def _traces_named(self, name: str) -> list[_Trace]:
+        """A response has a hundred possible names, too many to keep for each. So the name is taken apart."""
+        without_sample = _SAMPLE_NUMBER.sub("", name)
+        ids = {name, without_sample, self._ids_by_digest.get(name, name)}
+        ids |= {_PROMPT_OR_TURN_NUMBER.sub("", each) for each in (name, without_sample)}
+        traces = {each: self._traces[each] for each in ids if each in self._traces}
+        return [trace for each, trace in traces.items() if name in _names_of(each, trace.max_choices)]
+
+    def _feed_request(self, record: Record, line: bytes) -> None:
+        traces = self._traces_named(record.request)
+        if not traces:
+            self.unclaimed.hold(record.request, line)
+            return
+        self._request_lines[line] = None
+        for trace in traces:
+            trace.lines.append(line)
+            if record.kind in ("end", "lost"):
+                trace.ends.add((record.process, record.request))
 
     def _feed_header(self, record: Record) -> None:
         """Keep one whole copy of each header. A repeat may break elsewhere, so they are compared once joined."""
+        if self._unfinished_headers.get(record.process, [])[-1:] == [record]:  # it was read before its newline
+            return
         lines = [*self._unfinished_headers.pop(record.process, []), record]
         *_, header = pieces.group_records(lines)
         if not pieces.is_finished(header):
@@ -103,6 +143,11 @@ class Excerpt:
         elif header[0].piece == 0:
             text = b"".join(piece.line() for piece in header).removesuffix(b"\n")
             self._process_lines.setdefault((record.process, pieces.body_of(header)), text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_of(response_id: str, max_choices: int) -> frozenset[str]:
+    return frozenset(all_worker_names(response_id, max_choices))
 
 
 def _as_log(lines: Iterable[bytes]) -> bytes:

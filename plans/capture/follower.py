@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from markertrace.analyzers.logs import InMemory, ServerStart, server_starts, trace_lines
+from markertrace.analyzers.logs import InMemory, ServerStart, server_starts
 from markertrace.bundles.layout import STARTUP_LOG, TRACE_LOG
-from markertrace.errors import MarkertraceError
 from markertrace.format.anvil import ANVIL
 from markertrace.plans.capture import logfiles
 from markertrace.plans.capture.anvil_signatures import NO_SIGNATURE, AnvilSignatures
-from markertrace.plans.capture.excerpt import Excerpt, SentRequest
+from markertrace.plans.capture.excerpt import Excerpt
+from markertrace.plans.capture.intake import Intake
 from markertrace.plans.capture.logfiles import READ_S, FileTail, LogsCommandFailed
 from markertrace.plans.recording.deadline import Deadline
 from markertrace.plans.recording.events import Replied, RunNote, Sending, TraceGap
@@ -28,7 +27,6 @@ AFTER_FAILURE_S = 5.0
 #: A worker writes a request's end about a second late, and SIGTERM kills it with that unwritten. A wait that was
 #: shorter than this is therefore made up for before the server is stopped.
 MIN_FULL_WAIT_S = 3.0
-_LINES_BETWEEN_PAUSES = 1000
 
 
 class ExcerptLogs(NamedTuple):
@@ -39,33 +37,47 @@ class ExcerptLogs(NamedTuple):
 
 
 class LogFollower:
-    """Reads the whole log again each time it is asked, and keeps an excerpt of it."""
+    """Keeps an excerpt of the log. Several tasks may wait at once, and while other requests are in flight."""
 
     def __init__(self, site: Site, journal: Journal) -> None:
         self.site = site
         self._journal = journal
-        self._excerpt = Excerpt([])
+        self._intake = Intake(site, journal)
+        self._excerpt = self._intake.excerpt
+        self._reading = asyncio.Lock()
         self._anvil_signatures = AnvilSignatures(journal)
         #: The numbers of the requests that need no more waiting for.
         self._waited_for: set[int] = set()
         self._read_problem: str | None = None
 
-    def logs(self) -> ExcerptLogs:
-        return _logs_of(self._excerpt)
+    def logs(self, only: Sequence[Exchange] | None = None) -> ExcerptLogs:
+        """With `only`, it holds what is needed to judge those exchanges, however many others there were."""
+        requests = self._intake.requests()
+        wanted = None if only is None else [requests[exchange.sending.number] for exchange in only]
+        startup = InMemory(STARTUP_LOG, self._excerpt.startup_log())
+        return ExcerptLogs(startup, InMemory(TRACE_LOG, self._excerpt.trace_log(wanted)))
 
     # The server's starts.
 
     async def newest_start(self, timeout_s: float = READ_S) -> ServerStart | None:
+        """It reads the whole log. So after a run's last inspection, the excerpt has even what was changed in place."""
         if not self.site.has_log:
             return None
-        await self._update(timeout_s)
+        async with self._reading:
+            self._intake.rewind()
+            await self._update(timeout_s)
         return _newest_start_in(self._excerpt)
 
     async def peek_at_newest_start(self) -> ServerStart | None:
         """As `newest_start`, but it keeps and records nothing. The log may be an earlier server's, or not exist yet."""
-        with contextlib.suppress(Halt):
-            return _newest_start_in(await self._read(READ_S))
-        return None
+        intake = Intake(self.site, self._journal)
+        try:
+            await intake.read(READ_S)
+        except Halt:
+            return None
+        finally:
+            intake.close()
+        return _newest_start_in(intake.excerpt)
 
     def identity_of(self, start: ServerStart | None) -> Hashable:
         """A value that a restart changes. marker-trace/v1 does not name its starts, but each adds a selftest."""
@@ -110,11 +122,12 @@ class LogFollower:
         await self._wait_for_ends(numbers, AFTER_FAILURE_S, hurry=answered.isdisjoint(numbers))
 
     def save(self) -> None:
-        """Put the excerpt into the bundle, and what it lacks into the journal."""
+        """Put the excerpt into the bundle, and what it lacks into the journal. The log's files are closed."""
+        self._intake.close()
         for log in self.logs():
             if log.content and not (self._journal.folder / log.name).exists():
                 self._journal.write_or_defer(log.name, log.content)
-        if count := self._excerpt.damaged_lines:
+        if count := self._intake.damaged_lines:
             self._journal.record_after(RunNote(f"{count} damaged lines of the log were left out."))
         for text in self._excerpt.anvil.notes():
             self._journal.record_after(RunNote(text))
@@ -125,33 +138,24 @@ class LogFollower:
     def _is_traced(self) -> bool:
         return self.site.has_log and self._journal.candidate.format is not None
 
-    def _sent_requests(self) -> dict[int, SentRequest]:
-        replies = {replied.number: replied for replied in self._journal.events_of(Replied)}
-        signatures = self._anvil_signatures.by_number()
-        sent = {}
-        for sending in self._journal.events_of(Sending):
-            replied = replies.get(sending.number)
-            sent[sending.number] = SentRequest(
-                sending.request_id,
-                response_id=replied.response_id if replied else None,
-                choices=max(replied.choices, 1) if replied else 1,
-                anvil_signature=signatures.get(sending.number),
-            )
-        return sent
-
-    def _gaps(self) -> dict[int, str]:
-        """For each request whose trace is not whole, by its number: why."""
+    def _gaps(self, numbers: Iterable[int]) -> dict[int, str]:
+        """For each of these requests whose trace is not whole: why."""
         ranks = self._journal.candidate.ranks or 1
-        needs_signatures = self._anvil_signatures.are_needed
+        requests = self._intake.requests()
+        signatures = self._anvil_signatures.by_number()
         gaps = {}
-        for number, request in self._sent_requests().items():
-            if gap := self._excerpt.gap(request, ranks):
-                gaps[number] = NO_SIGNATURE if needs_signatures and not request.anvil_signature else gap
+        for number in numbers:
+            if number in signatures:
+                gap = self._excerpt.anvil.gap(signatures[number], ranks)
+            elif (gap := self._excerpt.gap(requests[number], ranks)) and self._anvil_signatures.are_needed:
+                gap = NO_SIGNATURE
+            if gap:
+                gaps[number] = gap
         return gaps
 
     def _record_gaps(self) -> None:
         analyzable = {request.number for request in self._journal.analyzable()}
-        gaps = self._gaps()
+        gaps = self._gaps(self._intake.requests())
         for number in sorted(gaps.keys() & analyzable):
             self._journal.record_after(TraceGap(number, self._read_problem or gaps[number]))
         if others := len(gaps.keys() - analyzable):
@@ -166,53 +170,33 @@ class LogFollower:
         """
         deadline = Deadline(timeout_s)
         pause_s = 0.05
+        unfinished = numbers
         for earlier_reads in itertools.count():
             is_last_read = deadline.has_passed
-            try:
-                await self._update(deadline.seconds_left() if hurry else READ_S)
-            except (Halt, OSError) as error:
-                may_be_our_hurry = hurry and earlier_reads > 0
-                if not may_be_our_hurry:
-                    self._read_problem = f"The log could not be read after the request: {error}"
-            unfinished = numbers & self._gaps().keys()
+            async with self._reading:
+                read_s = deadline.seconds_left() if hurry else READ_S
+                await self._try_update(read_s, may_be_our_hurry=hurry and earlier_reads > 0)
+            unfinished = set(self._gaps(unfinished))
             if not unfinished or is_last_read or (hurry and deadline.seconds_left() <= pause_s):
                 break
             await asyncio.sleep(deadline.seconds_left(at_most=pause_s))
             pause_s = min(pause_s * 2, 1.0)
         self._waited_for |= numbers if timeout_s >= MIN_FULL_WAIT_S else numbers - unfinished
 
+    async def _try_update(self, timeout_s: float, *, may_be_our_hurry: bool) -> None:
+        try:
+            await self._update(timeout_s)
+        except (Halt, OSError) as error:
+            if not may_be_our_hurry:
+                self._read_problem = f"The log could not be read after the request: {error}"
+
     async def _update(self, timeout_s: float) -> None:
         try:
-            excerpt = await self._read(timeout_s)
+            await self._intake.read(timeout_s, list(self._anvil_signatures.by_number().values()))
         except LogsCommandFailed as error:
             self._journal.record_after(error.result)
             raise
-        excerpt.inherit(self._excerpt)
-        self._excerpt = excerpt
         self._read_problem = None
-
-    async def _read(self, timeout_s: float) -> Excerpt:
-        deadline = Deadline(timeout_s)
-        excerpt = Excerpt(list(self._sent_requests().values()))
-        async with logfiles.log_paths(self.site, timeout_s) as paths:
-            try:
-                await _feed(excerpt, paths, deadline)
-            except MarkertraceError as error:
-                raise Halt("logs_unreadable", str(error)) from None
-        return excerpt
-
-
-async def _feed(excerpt: Excerpt, paths: Sequence[str], deadline: Deadline) -> None:
-    for count, line in enumerate(trace_lines(paths), start=1):
-        excerpt.feed(line)
-        if count % _LINES_BETWEEN_PAUSES == 0:
-            await asyncio.sleep(0)  # lets Ctrl-C in
-            if deadline.has_passed:
-                raise MarkertraceError("The log is too long to read in time. Give only its recent part.")
-
-
-def _logs_of(excerpt: Excerpt) -> ExcerptLogs:
-    return ExcerptLogs(InMemory(STARTUP_LOG, excerpt.startup_log()), InMemory(TRACE_LOG, excerpt.trace_log()))
 
 
 def _newest_start_in(excerpt: Excerpt) -> ServerStart | None:

@@ -54,31 +54,35 @@ class LogGrowth(NamedTuple):
 
 
 @contextlib.asynccontextmanager
-async def log_paths(site: Site, timeout_s: float) -> AsyncIterator[list[str]]:
-    """The site's files and folders, and a file with what its logs command has just printed, which may be huge."""
+async def printed_log(site: Site, timeout_s: float) -> AsyncIterator[str | None]:
+    """A file with what the site's logs command has just printed, which may be huge. None if it has no such command."""
     if not site.logs_command:
-        yield site.logs
+        yield None
         return
     with tempfile.NamedTemporaryFile(prefix="markertrace-") as printed:
         result = await run_query("logs", site.logs_command, timeout_s, Path(site.folder), output=printed)
         if result.problem:
             raise LogsCommandFailed(result)
-        yield [*site.logs, printed.name]
+        yield printed.name
+
+
+def log_paths(site: Site, printed: str | None) -> list[str]:
+    return [*site.logs, printed] if printed else site.logs
 
 
 async def tails(site: Site) -> list[FileTail]:
     """Where the log ends now, for `growth_since`."""
     with contextlib.suppress(LogsCommandFailed):  # before the candidate starts, there may be no log
-        async with log_paths(site, READ_S) as paths:
-            return list(_read_tails(paths, _BOOKMARK_BYTES))
+        async with printed_log(site, READ_S) as printout:
+            return list(_read_tails(log_paths(site, printout), _BOOKMARK_BYTES))
     return []
 
 
 async def growth_since(earlier_tails: list[FileTail], site: Site, timeout_s: float = READ_S) -> LogGrowth:
     has_anvil_selftest = False
     printed = b""
-    async with log_paths(site, timeout_s) as paths:
-        for tail in _read_tails(paths, _MAX_SEARCHED_BYTES):
+    async with printed_log(site, timeout_s) as printout:
+        for tail in _read_tails(log_paths(site, printout), _MAX_SEARCHED_BYTES):
             old_bytes = max((_count_old_bytes(earlier, tail) for earlier in earlier_tails), default=0)
             added = tail.content[old_bytes:]
             has_anvil_selftest |= SELFTEST_KIND.encode() in added

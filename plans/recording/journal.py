@@ -10,9 +10,10 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -37,6 +38,7 @@ RESERVE = ".reserve"
 RESERVE_BYTES = 4 << 20
 
 E = TypeVar("E")
+_DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
 class Analyzable(NamedTuple):
@@ -54,6 +56,7 @@ class Journal:
     def __init__(self, folder: Path, key: str | None = None, watcher: Callable[[Event], None] | None = None) -> None:
         self.folder = folder
         self.events: list[Event] = []
+        self._by_kind: defaultdict[type, list[Any]] = defaultdict(list)
         #: Files that are not on disk, by name.
         self.deferred_files: dict[str, bytes] = {}
         self._deferred_lines: list[bytes] = []
@@ -76,13 +79,16 @@ class Journal:
     # What it holds.
 
     def events_of(self, kind: type[E]) -> list[E]:
-        return [event for event in self.events if isinstance(event, kind)]
+        return list(self._by_kind[kind])
+
+    def count(self, kind: type) -> int:
+        return len(self._by_kind[kind])
 
     def first(self, kind: type[E]) -> E | None:
-        return next((event for event in self.events if isinstance(event, kind)), None)
+        return next(iter(self._by_kind[kind]), None)
 
     def last(self, kind: type[E]) -> E | None:
-        return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
+        return next(reversed(self._by_kind[kind]), None)
 
     def reached(self, name: PhaseName) -> bool:
         return any(phase.name == name for phase in self.events_of(Phase))
@@ -173,9 +179,15 @@ class Journal:
         content = path.read_bytes()
         self._size = content.rfind(b"\n") + 1  # a last line that a kill tore is written over
         try:
-            self.events = msgspec.json.Decoder(Event).decode_lines(content[: self._size])
+            events = _DECODER.decode_lines(content[: self._size])
         except (msgspec.MsgspecError, ValueError) as error:
             raise Refused(f"{path} is damaged: {error}. Restore the server by hand.") from None
+        for event in events:
+            self._add(event)
+
+    def _add(self, event: Event) -> None:
+        self.events.append(event)
+        self._by_kind[type(event)].append(event)
 
     def _encode(self, event: Event) -> bytes:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
@@ -184,8 +196,8 @@ class Journal:
 
     def _remember(self, line: bytes) -> None:
         """The event is read back from its line, so that this run sees just what a later `restore` would."""
-        event = msgspec.json.decode(line, type=Event)
-        self.events.append(event)
+        event = _DECODER.decode(line)
+        self._add(event)
         if self._watcher:
             self._watcher(event)
 

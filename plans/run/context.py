@@ -34,8 +34,9 @@ class RunContext:
         """The analyzer's entries for these replies, from the log as far as it has been read.
 
         `with_requests` also shows it what was asked for, from which it finds a budget that did not reach the worker.
+        It costs only these requests' records. marker-trace/v1 pairs by order, so there give all that were answered.
         """
-        logs = self.follower.logs()
+        logs = self.follower.logs(only=exchanges)
         ranks = ranks_to_analyze(self.candidate, logs.trace.content)
         request_files = [exchange.sending.file for exchange in exchanges if with_requests]
         receipt = analyze(

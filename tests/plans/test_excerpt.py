@@ -7,7 +7,9 @@ PROCESS = "0123abcd.0.aaaaaa"
 
 
 def excerpt_of(lines, *sent):
-    excerpt = Excerpt(sent)
+    excerpt = Excerpt()
+    for request in sent:
+        excerpt.expect(request)
     for line in lines:
         excerpt.feed(line.removesuffix(b"\n"))
     return excerpt

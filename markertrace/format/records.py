@@ -29,6 +29,8 @@ LARGEST_BUDGET = 2**31 - 1
 NO_REQUEST = "-"
 #: Ends the kind of a record whose JSON goes on in the next piece.
 CONTINUED = "+"
+#: The kinds of record that have NO_REQUEST for a name. `markertrace show` looks for these alone.
+PROCESS_KINDS = ("header", "selftest", "dropped")
 
 # What one rank saw of the row that a token was committed from.
 STORED = "F"  # the budget kernel ran and stored to the row

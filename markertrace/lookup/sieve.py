@@ -7,26 +7,23 @@ everything is passed on, and the analyzer's own reader puts it together.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-
-import numpy as np
+from itertools import islice
 
 from markertrace.analyzers.inputs import carriers
 from markertrace.analyzers.inputs.sources import Source
 from markertrace.format.anvil import ANVIL_SENTINEL
 from markertrace.format.names import is_spelled_out
-from markertrace.format.records import NO_REQUEST, SENTINEL
+from markertrace.format.records import PROCESS_KINDS, SENTINEL
 from markertrace.lookup.reading import Block, BlockReader
-from markertrace.lookup.search import Bytes, Needle, Needles
+from markertrace.lookup.search import ManyTexts, first_and_last, positions_of
 
 #: Beyond so many matches in a block, as for the id "7", picking out their lines is slower than reading them all.
 MAX_MATCHES = 10_000
-#: How much of each end of a block is searched first, for a sample of its records.
-EDGE = 128 << 10
 #: So many lines of a block, evenly spread, are looked at for signs of a carrier.
 _LINES_LOOKED_AT = 9
 
-#: In place of a request's name on a header, a selftest and a count of drops. A serial number follows it.
-_NO_REQUEST = f" {NO_REQUEST} ".encode()
+#: Their " - " in place of a request's name would be one text to look for, but each line of vLLM's access log has it.
+_ABOUT_A_PROCESS = [f" {kind}".encode() for kind in PROCESS_KINDS]
 _IN_A_REQUEST_RECORD = b'"ignore_eos":'
 
 
@@ -37,17 +34,11 @@ class Sieve:
     """
 
     def __init__(self, request_id: str, digests: Collection[str]) -> None:
-        #: Each with a byte of it that few logs have, or None. A search for one byte costs next to nothing.
-        self._needles: list[tuple[Needle | Needles, bytes | None]] = [
-            (Needle(_NO_REQUEST, then_a_digit=True), None),
-            (Needle(ANVIL_SENTINEL.strip()), b"V"),
-        ]
+        self._texts = [*_ABOUT_A_PROCESS, ANVIL_SENTINEL.strip()]
         if is_spelled_out(request_id.removeprefix("#")):
             part = max(request_id.split("/"), key=len) or request_id  # JSON may escape a slash
-            self._needles.append((Needle(part.encode()), None))
-        if digests:
-            self._needles.append((Needles([digest.encode() for digest in digests], common_start=b"#"), b"#"))
-        self._request_record = Needle(_IN_A_REQUEST_RECORD)
+            self._texts.append(part.encode())
+        self._digests = ManyTexts([digest.encode() for digest in digests]) if digests else None
         self._reader = BlockReader()
 
     def blocks(self, source: Source, damaged: Callable[[str], object]) -> Iterator[bytes]:
@@ -60,32 +51,19 @@ class Sieve:
 
     def _lines_to_keep(self, block: Block, is_first: bool) -> list[bytes] | None:
         """None if there are too many."""
-        array = np.frombuffer(block.data, np.uint8, block.end)
         positions = [0] if is_first else []
-        for needle, rare_byte in self._needles:
-            if rare_byte is None or block.data.find(rare_byte, 0, block.end) >= 0:
-                positions += needle.positions(array).tolist()
+        positions += islice(positions_of(self._texts, block), MAX_MATCHES + 1)
+        if self._digests:
+            positions += self._digests.positions(block)
         if len(positions) > MAX_MATCHES:
             return None
+        positions += first_and_last(_IN_A_REQUEST_RECORD, block) or first_and_last(SENTINEL, block)
         lines, end = [], 0
-        for position in sorted(positions + self._samples(block, array)):
+        for position in sorted(positions):
             if position >= end:
                 start, end = block.line_at(position)
                 lines.append(bytes(block.data[start:end]))
         return lines
-
-    def _samples(self, block: Block, array: Bytes) -> list[int]:
-        """Positions in a block's first and last `request` records, or else in any records near its ends."""
-        requests = _near_both_ends(block, _IN_A_REQUEST_RECORD)
-        if len(requests) < 2:
-            requests = self._request_record.positions(array).tolist()
-        return [min(requests), max(requests)] if requests else _near_both_ends(block, SENTINEL)
-
-
-def _near_both_ends(block: Block, text: bytes) -> list[int]:
-    first = block.data.find(text, 0, min(EDGE, block.end))
-    last = block.data.rfind(text, max(block.end - EDGE, 0), block.end)
-    return [position for position in (first, last) if position >= 0]
 
 
 def _shows_a_wrapper(block: Block, kept_lines: Iterable[bytes]) -> bool:

@@ -9,7 +9,7 @@ from markertrace.analyzers.analysis import analyze
 from markertrace.analyzers.inputs import sources
 from markertrace.errors import Refused
 from markertrace.format import records
-from markertrace.lookup import excerpt, reading, sieve
+from markertrace.lookup import excerpt, reading, search, sieve
 from markertrace.lookup.excerpt import take_excerpt
 from markertrace.lookup.show import look_up
 from tests.analyzer.carriers import CARRIERS, carried
@@ -24,7 +24,7 @@ RANK_1 = "0123abcd.1.aaaaaa"
 def small_logs_are_sieved_too(monkeypatch):
     monkeypatch.setattr(excerpt, "READ_IN_FULL", 0)
     monkeypatch.setattr(reading, "BLOCK", 8191)
-    monkeypatch.setattr(sieve, "EDGE", 700)
+    monkeypatch.setattr(search, "WINDOW", 700)
 
 
 def request(output, name, serial, **details):

@@ -78,9 +78,10 @@ def test_a_stalled_disk_never_stalls_a_step_and_costs_only_the_requests_it_drops
     traced.add("after", 1)
     traced.step("after")
     assert traced.reasons() == {"before": [], "during": ["tracer_gave_up"], "after": []}
-    assert [r.body for r in map(records.parse, trace_lines(tmp_path / "trace")) if r.kind == "dropped"] == [
-        b'{"requests":1,"lines":0}'
-    ]
+    written = list(map(records.parse, trace_lines(tmp_path / "trace")))
+    assert [r.body for r in written if r.kind == "dropped"] == [b'{"requests":1,"lines":0}']
+    about_the_process = {r.kind.rstrip(records.CONTINUED) for r in written if r.request == records.NO_REQUEST}
+    assert about_the_process == set(records.PROCESS_KINDS)
 
 
 @pytest.mark.parametrize(

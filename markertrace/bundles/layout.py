@@ -29,6 +29,7 @@ SERVER_LOG = "logs/server.log"
 README = "README.md"
 OUTCOME = "run.json"
 RESTORATION = "restoration.json"
+REPRODUCTION = "reproduce.toml"
 RECEIPT = "receipts/receipt.json"
 EXACT_RECEIPT = "receipts/receipt-exact-1.json"
 
@@ -40,6 +41,7 @@ PUBLIC_LEDGER = "ledger.json"
 PARTIAL = ".partial"
 
 # Folders of files that share a role.
+CASES = "cases"
 REQUESTS = "requests"
 RESPONSES = "responses"
 RECEIPTS = "receipts"
@@ -59,6 +61,7 @@ class Role(StrEnum):
 
     PLAN = "plan"
     LOCK = "lock"
+    SAVED_REQUEST = "saved-request"
     SITE = "site"
     SWAP = "swap"
     BUILD = "build"
@@ -73,6 +76,7 @@ class Role(StrEnum):
     README = "readme"
     OUTCOME = "outcome"
     RESTORATION = "restoration"
+    REPRODUCTION = "reproduction"
     RECEIPT = "receipt"
     PROMOTION = "promotion"
     REVIEW = "review"
@@ -103,8 +107,10 @@ _FILE_ROLES = {
     README: Role.README,
     OUTCOME: Role.OUTCOME,
     RESTORATION: Role.RESTORATION,
+    REPRODUCTION: Role.REPRODUCTION,
 }
 _FOLDER_ROLES = {
+    CASES: Role.SAVED_REQUEST,
     REQUESTS: Role.REQUEST,
     RESPONSES: Role.RESPONSE,
     RECEIPTS: Role.RECEIPT,
@@ -117,6 +123,11 @@ def role_of(name: str) -> Role:
     """The role of a file that a run wrote."""
     folder, _, _ = name.partition("/")
     return _FILE_ROLES.get(name) or _FOLDER_ROLES.get(folder, Role.OTHER)
+
+
+def saved_request_name(case: str) -> str:
+    """Where a bundle has the file that this case of its plan names."""
+    return f"{CASES}/{case}.json"
 
 
 def manifest_name(number: int) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from markertrace.bundles.layout import Label
+from markertrace.bundles.layout import REPRODUCTION, Label
 from markertrace.bundles.manifest import encode
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new, write_new
@@ -17,6 +18,7 @@ from markertrace.plans.run import preparation, recovery, runner
 from markertrace.plans.run.job import Job
 from markertrace.plans.run.on_cpu import cpu_job
 from markertrace.plans.run.outcome import RunOutcome
+from markertrace.plans.run.readme import reproduce_command
 from markertrace.plans.run.summary import restoration_lines, summary
 from markertrace.plans.spec import lock
 from markertrace.plans.spec.plan import load_chosen_plan
@@ -36,6 +38,7 @@ def freeze(
     file = load_chosen_plan(plan)
     frozen = lock.freeze(file)
     output = output or file.lock_path
+    preparation.require_outside_bundles(output)
     is_there_already = output.is_file() and output.read_bytes() == encode(frozen)
     if not is_there_already:
         write_new(output, encode(frozen))
@@ -66,6 +69,7 @@ def run(
     The API key comes from MARKERTRACE_API_KEY, or else VLLM_API_KEY.
     """
     file = load_chosen_plan(plan)
+    preparation.require_outside_bundles(out)
     if out.parent.is_dir():
         require_new(out)
     frozen, note = preparation.lock_for(file, lock_file)
@@ -118,6 +122,9 @@ def report(outcome: RunOutcome, out: Path, as_json: bool = False) -> None:
         if outcome.restoration and outcome.restoration.operational == "failed":
             print(printable(f"Fix the cause, then: markertrace restore {out}"))
         print(printable(f"The evidence is sealed in {out}. Start with its README.md."))
+        if outcome.sweep and outcome.sweep.hit and outcome.sweep.planned > 1:
+            command = reproduce_command(outcome, shlex.quote(str(out / REPRODUCTION)))
+            print(printable(f"To send that request again: {command}"))
     if outcome.status != "passed":
         raise typer.Exit(1)
 

@@ -27,6 +27,11 @@ class _RequestOutcome(msgspec.Struct):
     name: str
     right_answer: bool | None
     judged: list[msgspec.Raw]  # one for each of its entries in the receipt
+    right_by_choice: list[bool] = []
+
+    def answers(self) -> list[bool]:
+        """A released run checked only a response's first choice."""
+        return self.right_by_choice or ([] if self.right_answer is None else [self.right_answer])
 
 
 class _RunOutcome(msgspec.Struct):
@@ -43,7 +48,7 @@ class Exchange:
     name: str
     request_file: str
     response_file: str
-    right_answer: bool | None
+    right_by_choice: list[bool]
 
     def request_body(self) -> dict[str, Any]:
         return read_document(self.folder, self.request_file, dict[str, Any])
@@ -65,8 +70,9 @@ class StudiedRequest:
 
     @property
     def right_answer(self) -> bool | None:
-        """None if its case has no answer. A run checks only a response's first choice."""
-        return self.exchange.right_answer if self.exchange and self.entry.choice == 0 else None
+        """None if its case has no answer."""
+        by_choice = dict(enumerate(self.exchange.right_by_choice)) if self.exchange else {}
+        return by_choice.get(self.entry.choice or 0)
 
     def response(self) -> Choice | None:
         choices = self.exchange.choices() if self.exchange else []
@@ -128,6 +134,6 @@ def _exchange_of_each_entry(bundle: Bundle, entries: int) -> list[Exchange]:
         return []
     exchanges = []
     for outcome, request_file, response_file in zip(judged, analysis.requests, analysis.responses, strict=True):
-        exchange = Exchange(bundle.folder, outcome.name, request_file, response_file, outcome.right_answer)
+        exchange = Exchange(bundle.folder, outcome.name, request_file, response_file, outcome.answers())
         exchanges += [exchange] * len(outcome.judged)
     return exchanges

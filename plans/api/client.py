@@ -6,7 +6,8 @@ import asyncio
 import json
 import ssl
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -66,6 +67,38 @@ class Reply:
             case {"choices": [{"message": {"content": str(content)}}, *_]}:
                 return content
         return ""
+
+    def answer_texts(self) -> list[str]:
+        """The content of each choice of a chat completion, streamed or not, in the order of their indices."""
+        if not self.streamed:
+            return [_content_of(choice.get("message")) for choice in _choices_in(self.json())]
+        pieces = defaultdict(list)
+        for chunk in map(json_object, sse.stream_data(self.body)):
+            for choice in _choices_in(chunk):
+                index = choice.get("index")
+                pieces[index if isinstance(index, int) else 0].append(_content_of(choice.get("delta")))
+        return ["".join(pieces[index]) for index in sorted(pieces)]
+
+    def stream_problem(self) -> str | None:
+        """A stream has its HTTP 200 before anything can go wrong, so a failure shows only in its events."""
+        if not self.streamed:
+            return None
+        events = sse.stream_data(self.body)
+        for data in events:
+            if json_object(data).get("error"):
+                return f"the stream has an error: {shorten(data.decode(errors='replace'), 200)}"
+        return None if sse.DONE in events else "the stream ended before its [DONE]"
+
+
+def _choices_in(response: JsonObject) -> Iterator[JsonObject]:
+    choices = response.get("choices")
+    if isinstance(choices, list):
+        yield from (choice for choice in choices if isinstance(choice, dict))
+
+
+def _content_of(message: object) -> str:
+    content = message.get("content") if isinstance(message, dict) else None
+    return content if isinstance(content, str) else ""
 
 
 def json_object(text: bytes) -> JsonObject:

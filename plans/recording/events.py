@@ -5,7 +5,7 @@ Tags and field names are stored, so they never change. Class names may.
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -176,6 +176,9 @@ class Sending(_Event, tag="sending"):
     file: str
     #: It asks for token ids, so its reply can be reconciled with a trace.
     traced: bool
+    #: Of a plan with cases: which one it is, and what a sweep set in it.
+    case: str | None = None
+    settings: dict[str, Any] = {}
 
 
 class Replied(_Event, tag="replied"):
@@ -198,15 +201,29 @@ class TraceGap(_Event, tag="untraced"):
 
 
 class AnswerChecked(_Event, tag="judged"):
-    """Whether a case got its right answer. None if it has none, or if answers are waived."""
+    """Whether a request got its case's right answer, in every choice. A release wrote None where it did not check."""
 
     name: str
     right_answer: bool | None
+    #: The same for each choice.
+    by_choice: list[bool] = []
 
 
 class CaseSkipped(_Event, tag="skipped"):
     name: str
     why: str
+
+
+class SweepStarted(_Event, tag="sweeping"):
+    #: How many it will send, unless it ends early. A rehearsal may have fewer than its plan's file.
+    requests: int
+
+
+class SweepHit(_Event, tag="hit"):
+    """A request has the finding that the sweep hunts, so no more are sent."""
+
+    name: str
+    code: str
 
 
 class QualificationDone(_Event, tag="examined"):
@@ -232,5 +249,7 @@ Event = (
     | TraceGap
     | AnswerChecked
     | CaseSkipped
+    | SweepStarted
+    | SweepHit
     | QualificationDone
 )

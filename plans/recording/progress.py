@@ -5,8 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from dataclasses import dataclass, field
 
-from markertrace.plans.recording.events import CommandResult, Event, Phase, RunStopped, Sending
+from markertrace.plans.recording.events import (
+    CommandResult,
+    Event,
+    Phase,
+    Replied,
+    RunStopped,
+    Sending,
+    SweepHit,
+    SweepStarted,
+)
 from markertrace.text import printable, shorten
 
 #: The silence after which a wait says what it is waiting for.
@@ -24,15 +34,28 @@ _PHASE_TEXT = {
 }
 
 
+@dataclass
+class _SweepPace:
+    requests: int
+    ended: int = 0
+    began: float = field(default_factory=time.monotonic)
+
+    def __str__(self) -> str:
+        left_s = (time.monotonic() - self.began) / self.ended * (self.requests - self.ended)
+        left = f"{left_s / 60:.0f} min" if left_s > 120 else f"{left_s:.0f} s"
+        return f"{self.ended:,} of {self.requests:,} requests done; the rest would take about {left}"
+
+
 class Progress:
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._last_said = self._began
+        self._sweep: _SweepPace | None = None
 
     def show_event(self, event: Event) -> None:
         if isinstance(event, Phase) and event.name in _PHASE_TEXT:
             self.say(_PHASE_TEXT[event.name])
-        elif isinstance(event, Sending):
+        elif isinstance(event, Sending) and not self._sweep:
             self.say(f"Request {event.number}: {event.name}")
         elif isinstance(event, CommandResult) and event.problem:
             self.say(f"{event.what} {event.problem}")
@@ -40,6 +63,18 @@ class Progress:
                 self.say(f"  {shorten(line, 300)}")
         elif isinstance(event, RunStopped):
             self.say(f"Stopping: {event.code}")
+        else:
+            self._show_sweep(event)
+
+    def _show_sweep(self, event: Event) -> None:
+        if isinstance(event, SweepStarted):
+            self._sweep = _SweepPace(event.requests)
+            self.say(f"Sweeping; requests planned: {event.requests:,}")
+        elif isinstance(event, Replied) and self._sweep:
+            self._sweep.ended += 1
+            self.remind(str(self._sweep))
+        elif isinstance(event, SweepHit):
+            self.say(f"{event.name} has {event.code}, so no more requests are sent")
 
     def remind(self, text: str) -> None:
         """Say this only if nothing has been said for a while, so a wait may call it as often as it likes."""

@@ -19,8 +19,10 @@ from markertrace.plans.recording.events import Replied, Sending
 from markertrace.plans.recording.halt import Halt
 from markertrace.plans.recording.journal import Journal
 from markertrace.plans.spec.plan import Limits
+from markertrace.plans.spec.trials import Trial
 
 MAX_NAME_LENGTH = 48
+MIN_DIGITS = 3
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,12 @@ class Sender:
         self._slots = asyncio.Semaphore(limits.concurrency)
         self._count = len(journal.events_of(Sending))
 
-    async def send(self, name: str, body: Mapping[str, Any], path: str = CHAT) -> Exchange:
+    async def send(self, name: str, body: Mapping[str, Any], path: str = CHAT, trial: Trial | None = None) -> Exchange:
         """A request that fails is returned like any other. One that the limits forbid raises Halt."""
         async with self._slots:
             self._require_within_limits(name)
             content = indented_json(body)
-            sending = self._record_request(name, content, traced=bool(body.get("return_token_ids")))
+            sending = self._record_request(name, content, trial, traced=bool(body.get("return_token_ids")))
             timeout_s = self._window.seconds_left(at_most=self._limits.request_s)
             reply = await self._client.post(path, content, timeout_s, {"X-Request-Id": sending.request_id})
             return Exchange(sending, self._record_reply(sending, reply), reply)
@@ -59,11 +61,14 @@ class Sender:
         if self._window.has_passed:
             raise Halt("window_closed", f"{name} was not sent: the window of {self._limits.window_s:g} s has closed.")
 
-    def _record_request(self, name: str, content: bytes, traced: bool) -> Sending:
+    def _record_request(self, name: str, content: bytes, trial: Trial | None, traced: bool) -> Sending:
         number = self._count + 1
         short_name = plain_name(name)[:MAX_NAME_LENGTH]
         request_id = f"{short_name}.{secrets.token_hex(5)}"  # random, so that no other client's request can share it
-        sending = Sending(number, name, request_id, f"{layout.REQUESTS}/{number:03d}-{short_name}.json", traced)
+        digits = max(len(str(self._limits.requests)), MIN_DIGITS)  # so that the files sort in the order of sending
+        sending = Sending(number, name, request_id, f"{layout.REQUESTS}/{number:0{digits}d}-{short_name}.json", traced)
+        if trial:
+            sending.case, sending.settings = trial.case.name, trial.settings
         self._journal.write_file(sending.file, content)
         try:
             self._journal.record_before(sending)
@@ -80,6 +85,8 @@ class Sender:
             problem = reply.problem
         elif not response:
             problem = "the reply is not a JSON object"
+        elif sending.case:  # a qualification check judges its streams itself
+            problem = reply.stream_problem()
 
         file = None
         if reply.body:
@@ -87,7 +94,6 @@ class Sender:
             self._journal.write_or_defer(file, reply.body)
 
         response_id = response.get("id")
-        choices = response.get("choices")
         replied = Replied(
             number=sending.number,
             http_status=reply.status,
@@ -95,7 +101,7 @@ class Sender:
             problem=problem,
             file=file,
             response_id=_escaped(response_id) if isinstance(response_id, str) else None,
-            choices=len(choices) if isinstance(choices, list) else 1,
+            choices=len(reply.answer_texts()) or 1,
         )
         self._journal.record_after(replied)
         return replied

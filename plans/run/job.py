@@ -12,6 +12,7 @@ from markertrace.plans.spec.lock import Lock
 from markertrace.plans.spec.plan import Plan, PlanFile
 from markertrace.plans.spec.site import Site
 from markertrace.plans.spec.swap import SwapFile
+from markertrace.rehearsal.model import Chain
 from markertrace.rehearsal.server import CpuServer
 from markertrace.runtime_patches.image.build_record import Attestation
 
@@ -26,6 +27,8 @@ class Job:
     key: str | None = None
     swap: SwapFile | None = None
     cpu_server: CpuServer | None = None
+    #: The CPU server's model, if it is not the usual one.
+    chain: Chain | None = None
     #: In a rehearsal, this is run in place of the file's plan, and right answers are waived.
     scaled_plan: Plan | None = None
     attestation: Attestation | None = None

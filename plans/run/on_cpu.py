@@ -12,8 +12,11 @@ from msgspec.structs import replace
 from markertrace.plans.qualification import scaling
 from markertrace.plans.run.job import Job
 from markertrace.plans.spec.lock import Lock
-from markertrace.plans.spec.plan import Limits, Plan, PlanFile, RequestSettings
+from markertrace.plans.spec.plan import Limits, Plan, PlanCase, PlanFile
+from markertrace.plans.spec.settings import RequestSettings, Sweep
 from markertrace.plans.spec.site import Site
+from markertrace.plans.spec.trials import Trial, body_of
+from markertrace.rehearsal.practice import DOUBTFUL_PROMPT, practice_chain
 from markertrace.rehearsal.server import CpuServer, require_vllm
 
 SCRATCH_PREFIX = "markertrace-cpu-"
@@ -24,6 +27,10 @@ MAX_BUDGET, MAX_TOKENS = 32, 64
 #: The interpreter makes a few tokens a second.
 SLOWDOWN = 5
 MIN_REQUEST_S, MIN_STARTUP_S = 120, 600
+_DOUBT_NOTE = (
+    f'The tiny model was asked "{DOUBTFUL_PROMPT}", on which it is built to close twice now and then. '
+    "That shows how a hunt goes, and nothing about a real model."
+)
 
 
 @contextlib.contextmanager
@@ -32,7 +39,7 @@ def cpu_job(file: PlanFile, lock: Lock, out: Path, notes: list[str], *, scale: b
     require_vllm()
     plan = file.plan
     flags = ["--max-model-len", "4096"]
-    if plan.checks:
+    if scale:
         flags += scaling.SERVER_FLAGS
     with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as scratch:
         server = CpuServer(
@@ -49,6 +56,9 @@ def cpu_job(file: PlanFile, lock: Lock, out: Path, notes: list[str], *, scale: b
         if scale:
             job.scaled_plan = scaled(plan)
             job.notes.append(_scaling_note(plan))
+        if any(DOUBTFUL_PROMPT in str(case.own_body()) for case in job.plan.cases):
+            job.chain = practice_chain()
+            job.notes.append(_DOUBT_NOTE)
         yield job
 
 
@@ -56,10 +66,42 @@ def scaled(plan: Plan) -> Plan:
     limits = _slowed(plan.limits)
     if plan.checks:
         return replace(plan, limits=limits, checks=scaling.scaled(plan.checks))
-    constants = replace(plan.constants, max_tokens=plan.constants.max_tokens or MAX_TOKENS)
+    sweep = _capped_sweep(plan.sweep) if plan.sweep else None
+    cases = [_capped_case(plan, case) for case in plan.cases]
+    if sweep and sweep.until == "repeated_close":
+        cases = [_doubted(case) for case in cases]
+    return replace(plan, limits=limits, constants=_capped(plan.constants), cases=cases, sweep=sweep)
+
+
+def _capped_case(plan: Plan, case: PlanCase) -> PlanCase:
+    """The caps go into its settings, which prevail over a saved body's own values."""
+    body = body_of(plan, Trial(case.name, case, {}))
+    wanted = {
+        "thinking_token_budget": (body.get("thinking_token_budget"), MAX_BUDGET),
+        "max_tokens": (body.get("max_completion_tokens") or body.get("max_tokens") or MAX_TOKENS, MAX_TOKENS),
+    }
+    swept = plan.sweep.axes if plan.sweep else {}
+    caps = {key: min(value, cap) for key, (value, cap) in wanted.items() if isinstance(value, int) and key not in swept}
     # What the real model is expected to do says nothing of the tiny one.
-    cases = [replace(case, settings=_capped(case.settings), expect=None) for case in plan.cases]
-    return replace(plan, limits=limits, constants=_capped(constants), cases=cases)
+    return replace(case, settings=replace(case.settings, **caps), expect=None)
+
+
+def _doubted(case: PlanCase) -> PlanCase:
+    """Gives the hunt something to find. A chat history or a saved request is left as it is."""
+    return replace(case, prompt=f"{case.prompt} {DOUBTFUL_PROMPT}") if case.prompt else case
+
+
+def _capped_sweep(sweep: Sweep) -> Sweep:
+    """Values that the cap makes equal become one."""
+
+    def capped(values: list[int] | None, cap: int) -> list[int] | None:
+        return values and list(dict.fromkeys(min(value, cap) for value in values))
+
+    return replace(
+        sweep,
+        thinking_token_budget=capped(sweep.thinking_token_budget, MAX_BUDGET),
+        max_tokens=capped(sweep.max_tokens, MAX_TOKENS),
+    )
 
 
 def _slowed(limits: Limits) -> Limits:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import msgspec
 
+from markertrace.analyzers.receipts.entry import Entry
 from markertrace.analyzers.verdicts.codes import RECONCILED, UNKNOWN
 from markertrace.bundles.replay import Verdicts
 from markertrace.plans.qualification.results import Qualification
@@ -22,26 +23,17 @@ from markertrace.plans.recording.events import (
     RunStarted,
     RunStopped,
     Sending,
+    SweepStarted,
     TraceGap,
 )
 from markertrace.plans.recording.journal import Journal
-from markertrace.plans.run.judged import RecordedChoice, recorded_choices
+from markertrace.plans.run.judged import RecordedChoice, RequestOutcome, recorded_choices
+from markertrace.plans.run.sweep_result import SweepResult, sweep_result
 from markertrace.plans.servers.restoration import Restoration
 from markertrace.plans.spec.plan import Plan
 
 #: The answer of a run in which no response has the close that the plan asks about.
 NOT_EXERCISED = "not exercised"
-
-
-class RequestOutcome(msgspec.Struct):
-    name: str
-    #: Why there is no usable reply.
-    problem: str | None
-    right_answer: bool | None
-    #: One for each choice. Empty if the request was not analyzed.
-    judged: list[RecordedChoice]
-    #: Why the excerpt lacks all or part of its trace.
-    trace_problem: str | None = None
 
 
 class ReceiptSummary(msgspec.Struct):
@@ -68,6 +60,7 @@ class RunOutcome(msgspec.Struct, tag_field="schema", tag="markertrace-run/1", kw
     restoration: Restoration | None
     notes: list[str]
     qualification: Qualification | None = None
+    sweep: SweepResult | None = None
 
 
 def outcome_of(
@@ -80,6 +73,7 @@ def outcome_of(
     stopped = journal.events_of(RunStopped)
     skipped = journal.events_of(CaseSkipped)
     unreached = _unreached_cases(plan, requests, skipped)
+    sweep = _sweep_of(plan, journal, requests)
     done = journal.first(QualificationDone)
     qualification = done.qualification if done else None
 
@@ -90,7 +84,7 @@ def outcome_of(
         and (restoration is None or restoration.acceptable)
     )
     if plan.cases:
-        answer = _answer_from_closes(plan, requests, cut_short=bool(unreached))
+        answer = _answer_from_closes(plan, requests, cut_short=sweep.was_cut_short if sweep else bool(unreached))
     else:
         answer = _answer_from_gates(passed, qualification, journal)
     return RunOutcome(
@@ -109,7 +103,15 @@ def outcome_of(
         restoration=restoration,
         notes=list(dict.fromkeys(note.text for note in journal.events_of(RunNote))),
         qualification=qualification,
+        sweep=sweep,
     )
+
+
+def _sweep_of(plan: Plan, journal: Journal, requests: list[RequestOutcome]) -> SweepResult | None:
+    if plan.sweep is None:
+        return None
+    started = journal.first(SweepStarted)
+    return sweep_result(started.requests if started else plan.request_count, plan.sweep.until, requests)
 
 
 def _work_succeeded(plan: Plan, verdicts: Verdicts | None, qualification: Qualification | None) -> bool:
@@ -121,25 +123,32 @@ def _work_succeeded(plan: Plan, verdicts: Verdicts | None, qualification: Qualif
 
 def _request_outcomes(journal: Journal, verdicts: Verdicts | None) -> Iterator[RequestOutcome]:
     replies = {replied.number: replied for replied in journal.events_of(Replied)}
-    right_answers = {checked.name: checked.right_answer for checked in journal.events_of(AnswerChecked)}
+    answers = {checked.name: checked for checked in journal.events_of(AnswerChecked)}
     gaps = {gap.number: gap.why for gap in journal.events_of(TraceGap)}
-    judged = _choices_by_number(journal, recorded_choices(verdicts.requests) if verdicts else [])
+    judged = _choices_by_number(journal, verdicts.requests if verdicts else [])
     for sending in journal.events_of(Sending):
         replied = replies.get(sending.number)
+        checked = answers.get(sending.name) or AnswerChecked(sending.name, None)
         yield RequestOutcome(
             name=sending.name,
             problem=replied.problem if replied else "recorded for sending, and the run ended before any reply",
-            right_answer=right_answers.get(sending.name),
+            right_answer=checked.right_answer,
             judged=judged.get(sending.number, []),
             trace_problem=gaps.get(sending.number),
+            case=sending.case,
+            settings=sending.settings,
+            file=sending.file,
+            response_id=replied.response_id if replied else None,
+            right_by_choice=checked.by_choice,
         )
 
 
-def _choices_by_number(journal: Journal, choices: list[RecordedChoice]) -> dict[int, list[RecordedChoice]]:
-    """A receipt has an entry for each choice, in order. If the counts differ, no entry is put down to a request."""
+def _choices_by_number(journal: Journal, entries: Sequence[Entry]) -> dict[int, list[RecordedChoice]]:
+    """A receipt has an entry for each choice, in order. If the counts differ, only ids tie entries to requests."""
     requests = journal.analyzable()
-    if sum(request.choices for request in requests) != len(choices):
-        return {}
+    if sum(request.choices for request in requests) != len(entries):
+        return _choices_by_id(journal.events_of(Replied), entries)
+    choices = recorded_choices(entries)
     by_number = {}
     first = 0
     for request in requests:
@@ -148,27 +157,49 @@ def _choices_by_number(journal: Journal, choices: list[RecordedChoice]) -> dict[
     return by_number
 
 
+def _choices_by_id(replies: list[Replied], entries: Sequence[Entry]) -> dict[int, list[RecordedChoice]]:
+    """For the requests whose id is theirs alone, and is on as many entries as they have choices."""
+    uses = Counter(replied.response_id for replied in replies)
+    by_id = defaultdict(list)
+    for entry in entries:
+        by_id[entry.id].append(entry)
+    return {
+        replied.number: recorded_choices(by_id[replied.response_id])
+        for replied in replies
+        if replied.response_id and uses[replied.response_id] == 1 and len(by_id[replied.response_id]) == replied.choices
+    }
+
+
 def _unreached_cases(plan: Plan, requests: list[RequestOutcome], skipped: list[CaseSkipped]) -> list[CaseSkipped]:
+    if plan.sweep:
+        return []  # its result counts them
     reached = {request.name for request in requests} | {case.name for case in skipped}
     return [CaseSkipped(case.name, "the run had stopped") for case in plan.cases if case.name not in reached]
 
 
 def _check_expectations(plan: Plan, requests: list[RequestOutcome]) -> Iterator[Check]:
-    first_choices = {request.name: request.judged[0] for request in requests if request.judged}
+    first_closes: dict[str, list[str]] = defaultdict(list)
+    for request in requests:
+        for choice in request.judged:
+            first_closes[request.case or request.name].append(choice.closes[0].verdict if choice.closes else "absent")
     for case in plan.cases:
-        choice = first_choices.get(case.name)
-        if case.expect and choice:
-            found = choice.closes[0].verdict if choice.closes else "absent"
-            detail = f"Its first close was to be {case.expect}, and is {found}."
-            yield Check(f"case {case.name}", "passed" if found == case.expect else "failed", detail)
+        found = first_closes[case.name]
+        if case.expect and found:
+            actual = found[0] if len(found) == 1 else _tally(Counter(found))
+            detail = f"Its first close was to be {case.expect}, and is {actual}."
+            yield Check(f"case {case.name}", "passed" if set(found) == {case.expect} else "failed", detail)
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
 
 
 def _answer_from_closes(plan: Plan, requests: list[RequestOutcome], cut_short: bool) -> str:
     """Counts the verdicts of the closes that the plan asks about, as in "1 forced, 1 sampled"."""
     choices = [choice for request in requests for choice in request.judged]
     closes = [close for choice in choices for close in choice.closes]
-    counts = Counter(close.verdict for close in closes if plan.close in (None, close.ordinal))
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
+    counts: Counter[str] = Counter(close.verdict for close in closes if plan.close in (None, close.ordinal))
+    tally = _tally(counts)
 
     # A request that was not judged, or never sent, may have held another such close.
     all_analyzed = all(request.judged for request in requests)

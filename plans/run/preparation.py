@@ -31,6 +31,15 @@ def lock_for(file: PlanFile, path: Path | None) -> tuple[lock.Lock, str]:
     return frozen, "The plan ran under a lock that was frozen beforehand."
 
 
+def require_outside_bundles(path: Path) -> None:
+    """A bundle holds plans that can be run, and one more file in it would break its seal."""
+    for folder in Path(os.path.realpath(path)).parents:
+        if all(os.path.exists(folder / name) for name in (layout.SUMS, layout.MANIFEST, layout.JOURNAL)):
+            raise MarkertraceError(
+                f"{path} is inside the bundle {folder}, which would no longer verify. Choose a place outside it."
+            )
+
+
 def require_log(plan: Plan, site: Site) -> None:
     if plan.gates.selftest != "none" and not site.has_log:
         where = "candidate.logs or candidate.logs_command in the swap file" if site.swap else "--logs or --logs-command"

@@ -2,55 +2,72 @@
 
 from __future__ import annotations
 
+import itertools
+
 from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, SAMPLED
-from markertrace.plans.api.client import JsonObject
-from markertrace.plans.recording.events import AnswerChecked, CaseSkipped
+from markertrace.format.anvil import ANVIL
+from markertrace.plans.recording.events import AnswerChecked, CaseSkipped, RunNote
 from markertrace.plans.recording.halt import Halt
 from markertrace.plans.recording.sender import Exchange
 from markertrace.plans.run.context import RunContext
 from markertrace.plans.spec.plan import PlanCase
+from markertrace.plans.spec.settings import Sweep
+from markertrace.plans.spec.trials import Trial, body_of, changes_to_saved_request, trials_of
+
+_NEEDS_IDS = (
+    "marker-trace/v1 has no request ids, which a sweep, a stream and several choices need. "
+    "Start the server with `markertrace serve`, or send plain cases."
+)
 
 
 async def send_cases(context: RunContext) -> None:
+    prepare(context)
     sent: list[Exchange] = []
     previous: PlanCase | None = None
-    for case in context.plan.cases:
+    for trial in trials_of(context.plan):
+        case = trial.case
         if case.only_if and (why := _why_to_skip(context, previous, sent)):
             context.journal.record_after(CaseSkipped(case.name, why))
             previous = None
-        else:
-            sent.append(await _send_case(context, case))
-            previous = case
+            continue
+        sent.append(await send_trial(context, trial))
+        await context.follower.wait_for(sent[-1:], context.plan.limits.trace_s)
+        require_reply(sent[-1])
+        previous = case
 
 
-async def _send_case(context: RunContext, case: PlanCase) -> Exchange:
+def prepare(context: RunContext) -> None:
+    """Refuse what this server's trace cannot show, and note where a saved request is not sent as it was saved."""
+    plan = context.plan
+    for trial in itertools.islice(trials_of(plan), plan.request_count // (plan.sweep or Sweep()).seed_count):
+        body = body_of(plan, trial)
+        if context.candidate.format == ANVIL and (plan.sweep or body["stream"] or body.get("n") not in (None, 1)):
+            raise Halt("needs_request_ids", _NEEDS_IDS)
+        if changed := changes_to_saved_request(plan, trial, context.candidate.model):
+            text = f"The plan or the runner replaced these in the request of {trial.case.name}: {', '.join(changed)}."
+            context.journal.record_after(RunNote(text))
+
+
+async def send_trial(context: RunContext, trial: Trial) -> Exchange:
+    """Send it, and check its answer. Its trace is not waited for."""
     context.follower.before_sending()
-    exchange = await context.sender.send(case.name, _request_body(context, case))
-    problem = exchange.replied.problem
-    if not problem:
-        context.journal.record_after(AnswerChecked(case.name, _has_right_answer(context, case, exchange)))
-    await context.follower.wait_for([exchange], context.plan.limits.trace_s)
-    if problem:
-        raise Halt("request_failed", f"{case.name} failed, and nothing is retried: {problem}")
+    body = body_of(context.plan, trial, context.candidate.model)
+    exchange = await context.sender.send(trial.name, body, trial=trial)
+    if not exchange.replied.problem and (by_choice := _right_by_choice(context, trial.case, exchange)):
+        context.journal.record_after(AnswerChecked(trial.name, all(by_choice), by_choice))
     return exchange
 
 
-def _request_body(context: RunContext, case: PlanCase) -> JsonObject:
-    body: JsonObject = {"model": context.candidate.model} if context.candidate.model else {}
-    return body | {
-        "messages": [{"role": "user", "content": case.prompt}],
-        **context.plan.constants.members(),
-        **case.settings.members(),
-        "stream": False,
-        "return_token_ids": True,
-        "include_reasoning": True,  # without it, vLLM leaves out the token ids
-    }
+def require_reply(exchange: Exchange) -> None:
+    if problem := exchange.replied.problem:
+        raise Halt("request_failed", f"{exchange.sending.name} failed, and nothing is retried: {problem}")
 
 
-def _has_right_answer(context: RunContext, case: PlanCase, exchange: Exchange) -> bool | None:
+def _right_by_choice(context: RunContext, case: PlanCase, exchange: Exchange) -> list[bool]:
+    """Empty if there is no answer to check. A reply with no choice has a wrong one."""
     if case.answer is None or context.waive_answers:
-        return None
-    return _without_spaces(exchange.reply.answer_text()) == _without_spaces(case.answer)
+        return []
+    return [_without_spaces(text) == _without_spaces(case.answer) for text in exchange.reply.answer_texts() or [""]]
 
 
 def _without_spaces(text: str) -> str:
@@ -63,14 +80,15 @@ def _why_to_skip(context: RunContext, previous: PlanCase | None, sent: list[Exch
         return "the case before it was not sent"
     # marker-trace/v1 pairs responses with requests by their order, so the earlier ones are analyzed too.
     entries = context.reconcile(sent)
-    entry = entries[len(sent) - 1] if len(entries) >= len(sent) else None
-    if entry is None or entry.status != RECONCILED:
+    choices = [max(exchange.replied.choices, 1) for exchange in sent]
+    own_entries = entries[sum(choices[:-1]) : sum(choices)]
+    if len(own_entries) < choices[-1] or any(entry.status != RECONCILED for entry in own_entries):
         return f"{previous.name} could not be reconciled with its trace"
-    verdicts = {close.verdict for close in entry.closes}
+    verdicts = {close.verdict for entry in own_entries for close in entry.closes}
     if FORCED in verdicts:
         return f"{previous.name} was closed by the budget"
-    if verdicts != {SAMPLED}:
+    if verdicts != {SAMPLED} or not all(entry.closes for entry in own_entries):
         return f"{previous.name} did not close by itself"
-    if _has_right_answer(context, previous, sent[-1]) is False:
+    if not all(_right_by_choice(context, previous, sent[-1])):
         return f"{previous.name} had the wrong answer"
     return None

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from markertrace.analyzers.verdicts.codes import RECONCILED
 from markertrace.bundles import replay
-from markertrace.bundles.layout import Label
+from markertrace.bundles.layout import REPRODUCTION, Label
 from markertrace.bundles.manifest import Analysis
 from markertrace.plans.run.outcome import RunOutcome
+from markertrace.plans.run.reproduction import CAUTION
 from markertrace.plans.run.summary import summary
 from markertrace.text import printable
 
@@ -26,6 +27,7 @@ def readme(outcome: RunOutcome, analyses: Sequence[Analysis]) -> str:
         f"# Evidence of one run of `{outcome.plan}`",
         "## Finding",
         _code_block(summary(outcome)),
+        *_reproduction_paragraphs(outcome),
         "## Limits",
         "\n".join(f"- {limit}" for limit in _limits(outcome)),
         *_note_paragraphs(outcome),
@@ -36,9 +38,25 @@ def readme(outcome: RunOutcome, analyses: Sequence[Analysis]) -> str:
     return "\n\n".join(paragraphs) + "\n"
 
 
+def _reproduction_paragraphs(outcome: RunOutcome) -> Iterator[str]:
+    if outcome.sweep and outcome.sweep.hit:
+        yield "## See it again"
+        yield f"`{REPRODUCTION}` is a plan for that one request. With `BUNDLE` set to this folder, from outside it:"
+        yield _code_block(reproduce_command(outcome, f'"$BUNDLE/{REPRODUCTION}"'))
+        yield CAUTION
+
+
+def reproduce_command(outcome: RunOutcome, plan_argument: str) -> str:
+    where = "--rehearse" if Label.REHEARSAL in outcome.labels else "--endpoint URL --logs PATH"
+    return f"markertrace run {plan_argument} {where} --out again"
+
+
 def _limits(outcome: RunOutcome) -> Iterator[str]:
     yield from (_LABEL_TEXT[label] for label in outcome.labels if label in _LABEL_TEXT)
-    yield "It speaks of these requests alone. It gives no rate, and says nothing of earlier ones."
+    if outcome.sweep:
+        yield "Its rates are for these cases and settings on this server, and not for other traffic."
+    else:
+        yield "It speaks of these requests alone. It gives no rate, and says nothing of earlier ones."
     if outcome.receipts:
         yield "Forced means that the budget stored the token. Sampled means only that the budget did not write it."
         yield "The logs here are an excerpt: headers, selftest receipts and this run's own records."

@@ -26,11 +26,13 @@ from markertrace.plans.run.outcome import RunOutcome
 from markertrace.plans.run.probe import send_cases
 from markertrace.plans.run.qualify import run_gates
 from markertrace.plans.run.sealing import seal_run
+from markertrace.plans.run.sweep import send_sweep
 from markertrace.plans.servers.inspection import Inspector
 from markertrace.plans.servers.lifecycle import AttachedLifecycle, CpuLifecycle, ServerLifecycle
 from markertrace.plans.servers.requirements import Requirements
 from markertrace.plans.servers.swapping import SwapLifecycle
 from markertrace.plans.spec.lock import patches_of
+from markertrace.plans.spec.plan import Plan
 from markertrace.plans.spec.site import site_for_bundle
 
 
@@ -64,6 +66,7 @@ def _begin_bundle(job: Job, progress: Progress) -> Journal:
         layout.PLAN: job.plan_file.content,
         layout.LOCK: encode(job.lock),
         layout.SITE: encode(site_for_bundle(job.site, job.out, job.swap, job.key)),
+        **{layout.saved_request_name(case): body for case, body in job.plan_file.saved_requests.items()},
         **job.enclosures,
     }
     if job.swap:
@@ -89,7 +92,7 @@ def _lifecycle_for(job: Job, journal: Journal, interruption: Interruption, progr
         progress.remind("vLLM is still starting")
 
     if job.cpu_server:
-        return CpuLifecycle(job.cpu_server, journal, while_vllm_starts)
+        return CpuLifecycle(job.cpu_server, journal, while_vllm_starts, job.chain)
     if job.swap:
         return SwapLifecycle(job.swap, job.plan.limits, job.key, journal, progress.remind)
     return AttachedLifecycle()
@@ -130,16 +133,21 @@ async def _set_up_and_work(
         journal=journal,
         waive_answers=job.scaled_plan is not None,
     )
-    work: Work = run_gates if plan.checks else send_cases
     halted = False
     try:
-        await work(context)
+        await _work_of(plan)(context)
     except Halt as halt:
         journal.record_after(_stop_for(halt))
         halted = True
 
     journal.record_before(Phase("inspect-again"))
     await inspector.inspect_again(inspection, after_failure=halted)
+
+
+def _work_of(plan: Plan) -> Work:
+    if plan.checks:
+        return run_gates
+    return send_sweep if plan.sweep else send_cases
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from markertrace.plans.recording.events import Phase, RunStopped
 from markertrace.plans.recording.journal import Journal
 from markertrace.plans.run.outcome import RunOutcome, outcome_of
 from markertrace.plans.run.readme import readme
+from markertrace.plans.run.reproduction import reproduction
 from markertrace.plans.run.summary import restoration_lines
 from markertrace.plans.servers.restoration import restoration_of
 from markertrace.plans.spec.plan import Plan
@@ -26,6 +27,7 @@ _DERIVED_FILES = (
     layout.README,
     layout.OUTCOME,
     layout.RESTORATION,
+    layout.REPRODUCTION,
     layout.RECEIPT,
     layout.EXACT_RECEIPT,
     layout.PARTIAL,
@@ -59,6 +61,9 @@ def _seal(plan: Plan, journal: Journal) -> RunOutcome:
         journal.write_file(layout.RESTORATION, encode(restoration))
     outcome = outcome_of(plan, journal, receipts, restoration)
     journal.write_file(layout.OUTCOME, encode(outcome))
+    if outcome.sweep and outcome.sweep.hunt and outcome.sweep.hit:
+        hit = next(request for request in outcome.requests if request.name == outcome.sweep.hit)
+        journal.write_file(layout.REPRODUCTION, reproduction(plan, outcome.sweep.hunt, hit, journal))
     journal.write_file(layout.README, readme(outcome, analyses).encode())
 
     roles = {name: layout.role_of(name) for name in names_in(journal.folder)}

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
 from markertrace.analyzers.verdicts.codes import UNKNOWN, Code
-from markertrace.plans.run.judged import RecordedClose
-from markertrace.plans.run.outcome import NOT_EXERCISED, RequestOutcome, RunOutcome
+from markertrace.plans.run.judged import RecordedClose, RequestOutcome
+from markertrace.plans.run.outcome import NOT_EXERCISED, RunOutcome
+from markertrace.plans.run.sweep_result import SweepResult, is_known
+from markertrace.plans.run.sweep_summary import hunt_lines, table_lines
 from markertrace.plans.servers.restoration import Restoration
 from markertrace.text import printable
 
 #: Of more requests than this, only those that failed are listed.
 MAX_LISTED_REQUESTS = 20
+MAX_LISTED_UNKNOWN = 5
 _ANSWER_TEXT = {True: "; right answer", False: "; wrong answer", None: ""}
 _FUNCTIONAL_TEXT = {
     "passed": "passed the strict-JSON smoke",
@@ -53,12 +56,17 @@ def _heading_lines(outcome: RunOutcome) -> Iterator[str]:
     yield f"Answer:   {outcome.answer}{why}"
     for stop in outcome.stopped:
         yield f"Stopped:  {stop.code}: {stop.message}"
+    if outcome.sweep and outcome.sweep.hunt:
+        yield ""
+        yield from hunt_lines(outcome.sweep, outcome.requests)
 
 
 def _work_lines(outcome: RunOutcome) -> Iterator[str]:
     yield f"Requests: {len(outcome.requests)} of at most {outcome.request_limit}"
     if outcome.qualification:
         yield from outcome.qualification.lines()
+    elif outcome.sweep:
+        yield from _sweep_lines(outcome.sweep, outcome.requests)
     else:
         listed = outcome.requests
         if len(listed) > MAX_LISTED_REQUESTS:
@@ -67,6 +75,18 @@ def _work_lines(outcome: RunOutcome) -> Iterator[str]:
             yield from _request_lines(request)
     for case in outcome.skipped:
         yield f"  {case.name}: not sent, because {case.why}"
+
+
+def _sweep_lines(sweep: SweepResult, requests: list[RequestOutcome]) -> Iterator[str]:
+    """The table, and why the first few unknown requests are unknown."""
+    if sweep.was_cut_short:
+        yield f"  The run stopped before {sweep.planned - sweep.sent} of the sweep's {sweep.planned} were sent."
+    unknown = [request for request in requests if not is_known(request)]
+    for request in unknown[:MAX_LISTED_UNKNOWN]:
+        yield from _request_lines(request)
+    if len(unknown) > MAX_LISTED_UNKNOWN:
+        yield f"  run.json has the reasons of {len(unknown) - MAX_LISTED_UNKNOWN} more that are unknown."
+    yield from table_lines(sweep, requests)
 
 
 def _receipt_lines(outcome: RunOutcome) -> Iterator[str]:

@@ -14,7 +14,7 @@ from markertrace.plans.recording.commands import start_ticks
 from markertrace.plans.recording.events import Phase, ProcessStarted
 from markertrace.plans.recording.halt import Halt
 from markertrace.plans.recording.journal import Journal
-from markertrace.rehearsal.model import write_model
+from markertrace.rehearsal.model import Chain, write_model
 from markertrace.rehearsal.server import CpuServer
 
 CPU_SERVER = "the CPU server"
@@ -47,11 +47,12 @@ class CpuLifecycle:
     journal: Journal
     #: Called often while it starts. It may raise to give up.
     on_wait: Callable[[], None]
+    chain: Chain | None = None
     _process_is_recorded: bool = field(default=False, init=False)
 
     async def set_up(self, follower: LogFollower) -> None:
         self.journal.record_before(Phase("start-candidate"))
-        write_model(Path(self.server.model))
+        write_model(Path(self.server.model), self.chain)
         try:
             self.server.start(self._while_starting)
         except Refused as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,13 +25,15 @@ class SourceIdentity(msgspec.Struct, frozen=True):
     dirty: bool = False
 
 
-class Lock(msgspec.Struct, frozen=True, tag_field="schema", tag="markertrace-lock/1"):
+class Lock(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="schema", tag="markertrace-lock/1"):
     plan: str
     plan_sha256: str
     rules: str
     source: SourceIdentity
     analyzer_sha256: str
     patches: dict[str, str]
+    #: The hash of each file that a case names, by the case.
+    saved_requests: dict[str, str] = {}
 
 
 def freeze(file: PlanFile) -> Lock:
@@ -55,6 +58,7 @@ def current_lock(file: PlanFile) -> Lock:
         source=identity,
         analyzer_sha256=analyzer_sha256(),
         patches={patch.name: patch.digest for patch in patches_of(file)},
+        saved_requests={name: hashlib.sha256(body).hexdigest() for name, body in file.saved_requests.items()},
     )
 
 
@@ -92,6 +96,9 @@ def require_unchanged(path: Path, frozen: Lock, now: Lock) -> None:
 def _changes(frozen: Lock, now: Lock) -> Iterator[str]:
     if (frozen.plan, frozen.plan_sha256, frozen.rules) != (now.plan, now.plan_sha256, now.rules):
         yield "the plan"
+    for name, sha256 in now.saved_requests.items():
+        if frozen.saved_requests.get(name) != sha256:
+            yield f"the saved request of the case {name}"
     if frozen.analyzer_sha256 != now.analyzer_sha256:
         yield "the analyzer"
     for name in sorted({*frozen.patches, *now.patches}):

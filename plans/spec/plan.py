@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import difflib
 import hashlib
-import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from markertrace.analyzers.verdicts import sets
+from markertrace.bundles import layout
 from markertrace.errors import MarkertraceError
 from markertrace.plans.qualification.settings import CheckSettings
-from markertrace.plans.spec import tomlfiles
+from markertrace.plans.spec import saved_request, tomlfiles
+from markertrace.plans.spec.settings import MAX_SWEEP_REQUESTS, MAX_SWEEP_ROWS, Count, RequestSettings, Sweep
 from markertrace.text import shorten
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
@@ -28,7 +30,6 @@ ImageDigest = Annotated[
     str, Meta(pattern=rf"\A(\S+@)?{DIGEST.pattern}\Z", extra={"form": "a sha256: digest, not a tag"})
 ]
 Text = Annotated[str, Meta(min_length=1)]
-Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86400)]
 
 #: For keys that people will try, and that no table has.
@@ -39,6 +40,8 @@ _ADVICE = {
     "model": f"{_AT_RUN_TIME} as --model",
     "logs": f"{_AT_RUN_TIME} as --logs",
     "swap": "A site's commands go in a file of their own: give it to `markertrace run` as --swap",
+    **dict.fromkeys(("n", "stream", "tools"), 'It goes in a saved body, which a case names: request = "ticket.json"'),
+    tomlfiles.A_LIST: "A list of a request's settings goes under [sweep], and `seeds` there is a count",
     "retries": "A request is never retried. Remove it",
 }
 
@@ -49,43 +52,6 @@ _SET_BY_CHECKS = {
     "reasoning_effort": "reasoning_effort",
     "enable_thinking": "enable_thinking",
 }
-
-
-class RequestSettings(Struct, frozen=True, omit_defaults=True):
-    """Members of the request. They are named, because vLLM ignores a misspelt one without a word."""
-
-    thinking_token_budget: Annotated[int, Meta(ge=0)] | None = None
-    max_tokens: Count | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    top_k: int | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    seed: int | None = None
-    stop: list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    return_token_ids: Literal[True] | None = None
-    include_reasoning: Literal[True] | None = None
-    #: Any other member, sent as it is.
-    extra: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        if "thinking_token_budget" in (self.chat_template_kwargs or {}):
-            raise ValueError("vLLM ignores thinking_token_budget in chat_template_kwargs. Move it up one level")
-        reserved = {"model", "messages", "stream", "n", *self.__struct_fields__}
-        if taken := reserved.intersection(self.extra or {}):
-            raise ValueError(f"`{min(taken)}` cannot go under extra: the plan or the runner sets it. Take it out")
-        try:
-            json.dumps([self.extra, self.chat_template_kwargs], allow_nan=False)
-        except (TypeError, ValueError):
-            raise ValueError("a date, nan or inf cannot be sent as JSON. Put it in quotes") from None
-
-    def members(self) -> dict[str, Any]:
-        """What was set, as it goes into the request's JSON."""
-        named: dict[str, Any] = msgspec.to_builtins(self)
-        extra: dict[str, Any] = named.pop("extra", {})
-        return named | extra
 
 
 class CandidateSpec(Struct, frozen=True):
@@ -122,14 +88,38 @@ class Limits(Struct, frozen=True):
 
 
 class PlanCase(Struct, frozen=True):
-    """One request of a diagnostic plan."""
+    """One request of a diagnostic plan. It has one of `prompt`, `messages` and `request`."""
 
     name: Name
-    prompt: Text
+    prompt: Text | None = None
+    messages: list[dict[str, Any]] | None = None
+    #: A saved body: its JSON, or the path of its file. `load_plan` puts the file's JSON in place of a path.
+    request: Text | None = None
     answer: Text | None = None
     only_if: Literal["previous_closed_itself"] | None = None
     expect: Literal["forced", "sampled"] | None = None
     settings: RequestSettings = RequestSettings()
+
+    def __post_init__(self) -> None:
+        given = [key for key in ("prompt", "messages", "request") if getattr(self, key) is not None]
+        if not given:
+            raise ValueError("`prompt` is missing. Add it, or else `messages` or `request`")
+        if len(given) > 1:
+            raise ValueError(f"it has both `{given[0]}` and `{given[1]}`. Keep one")
+        if not self.request_path:
+            saved_request.validate(self.own_body())
+
+    @property
+    def request_path(self) -> str | None:
+        return self.request if self.request and not self.request.lstrip().startswith("{") else None
+
+    def own_body(self) -> dict[str, Any]:
+        """Its request, before any of the plan's settings."""
+        if self.request:
+            return saved_request.parse(self.request)
+        if self.messages is not None:
+            return {"messages": self.messages}
+        return {"messages": [{"role": "user", "content": self.prompt}]}
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -145,6 +135,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     gates: Preconditions = Preconditions()
     limits: Limits
     cases: list[PlanCase] = []
+    sweep: Sweep | None = None
     #: In place of cases. docs/qualify.md describes them.
     checks: CheckSettings | None = None
 
@@ -153,7 +144,16 @@ class Plan(Struct, frozen=True, kw_only=True):
             self._validate_checks(self.checks)
         else:
             self._validate_cases()
+        if self.sweep:
+            self._validate_sweep_size(self.sweep)
+            self._validate_swept_cases(self.sweep)
         _validate_rules(self.rules)
+
+    @property
+    def request_count(self) -> int:
+        """How many requests its cases make, if none is skipped."""
+        sweep = self.sweep or Sweep()
+        return len(self.cases) * sweep.setting_count * sweep.seed_count
 
     def _validate_cases(self) -> None:
         names = [case.name for case in self.cases]
@@ -168,7 +168,27 @@ class Plan(Struct, frozen=True, kw_only=True):
         if self.gates.selftest == "none":
             raise ValueError('gates.selftest: cases are judged from a trace. Set it to "cuda" or "any"')
 
+    def _validate_sweep_size(self, sweep: Sweep) -> None:
+        factors = f"{len(self.cases):,} x {sweep.setting_count:,} x {sweep.seed_count:,}"
+        size = f"the sweep has {self.request_count:,} requests (cases x settings x seeds: {factors})"
+        if self.request_count > MAX_SWEEP_REQUESTS:
+            raise ValueError(f"{size}, and one run takes at most {MAX_SWEEP_REQUESTS:,}. Sweep less, or split the plan")
+        if len(self.cases) * sweep.setting_count > MAX_SWEEP_ROWS:
+            raise ValueError(f"{size}, and cases x settings may be at most {MAX_SWEEP_ROWS}. Shorten its lists")
+        if self.request_count > self.limits.requests:
+            raise ValueError(f"limits.requests is {self.limits.requests}, and {size}. Raise it, or sweep less")
+
+    def _validate_swept_cases(self, sweep: Sweep) -> None:
+        varied = sweep.varied_members()
+        for index, case in enumerate(self.cases):
+            if case.only_if:
+                raise ValueError(f"cases[{index}].only_if: in a sweep, no case waits for another. Remove it")
+            if both := varied.intersection(case.settings.members()):
+                raise ValueError(f"cases[{index}].settings has `{min(both)}`, which the sweep varies. Remove one")
+
     def _validate_checks(self, checks: CheckSettings) -> None:
+        if self.sweep:
+            raise ValueError("a sweep runs cases, and this plan has checks. Remove [sweep]")
         if self.cases:
             raise ValueError("a plan has cases or checks, not both. A check of your own is [[checks.quality.cases]]")
         for key, limit, needed in (
@@ -200,6 +220,8 @@ class PlanFile:
     path: Path
     content: bytes
     shipped: bool
+    #: The files that its cases name, as a lock hashes them and a bundle holds them, by the case's name.
+    saved_requests: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
     def sha256(self) -> str:
@@ -225,7 +247,20 @@ def load_plan(name_or_path: str | Path) -> PlanFile:
         advice = tomlfiles.suggestion(path.stem, shipped)
         raise MarkertraceError(f"There is no file or shipped plan named {shorten(str(name_or_path))}. {advice}")
     content = tomlfiles.read_bytes(path)
-    return PlanFile(parse_plan(content, path), path, content, is_shipped)
+    plan = parse_plan(content, path)
+    saved = {
+        case.name: saved_request.read(_file_of(case.name, case.request_path, path), path.parent)
+        for case in plan.cases
+        if case.request_path
+    }
+    cases = [replace(case, request=saved[case.name].decode()) if case.name in saved else case for case in plan.cases]
+    return PlanFile(replace(plan, cases=cases), path, content, is_shipped, saved)
+
+
+def _file_of(case_name: str, request_path: str, plan_path: Path) -> str:
+    """A bundle's own plan.toml reads the copy that is enclosed with it."""
+    is_in_a_bundle = plan_path.name == layout.PLAN and plan_path.with_name(layout.JOURNAL).exists()
+    return layout.saved_request_name(case_name) if is_in_a_bundle else request_path
 
 
 def load_chosen_plan(name_or_path: str) -> PlanFile:
@@ -240,4 +275,5 @@ def load_chosen_plan(name_or_path: str) -> PlanFile:
 
 
 def parse_plan(content: bytes, source: object) -> Plan:
+    """It reads no other file, so a case's `request` may still be a path."""
     return tomlfiles.parse(content, Plan, source, _ADVICE)

@@ -20,6 +20,8 @@ from markertrace.text import shorten
 MAX_BYTES = 1 << 20
 #: The header of the keys that stand before any table.
 _TOP_LEVEL = ""
+#: The key of the advice for a list that stands where one value belongs.
+A_LIST = "[]"
 T = TypeVar("T")
 
 
@@ -111,7 +113,14 @@ def _check_table(table: dict[str, Any], schema: inspect.StructType, key: str, ad
         if name not in fields:
             way_out = advice.get(name) or suggestion(name, fields)
             raise ValueError(f"there is no key `{shorten(_dotted(key, name))}`. {way_out}")
+        if isinstance(value, list) and A_LIST in advice and not _takes_a_list(fields[name]):
+            raise ValueError(f"{_dotted(key, name)} takes one value. {advice[A_LIST]}")
         _check_value(value, fields[name], _dotted(key, name), advice)
+
+
+def _takes_a_list(schema: inspect.Type) -> bool:
+    options = schema.types if isinstance(schema, inspect.UnionType) else [schema]
+    return any(isinstance(option, inspect.ListType) for option in options)
 
 
 def _check_pattern(text: str, schema: inspect.Metadata, key: str) -> None:

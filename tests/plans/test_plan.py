@@ -28,7 +28,7 @@ from tests.plans.standin import ROOT
         ("[constants]", 'endpoint = "http://x"\n[constants]', ["no part of a plan", "--endpoint"]),
         ("[constants]", 'rules = "stop-aware"\n[constants]', ["rules", "`stop-aware/2`"]),
         ("[constants]", 'rules = "stopaware/1"\n[constants]', ["rules", "`stop-aware/1`"]),
-        ("[constants]", "max_tokens = 5\n[constants]", ["`max_tokens`", "belongs under [constants]."]),
+        ("[constants]", "max_tokens = 5\n[constants]", ["`max_tokens`", "belongs under [constants] or [sweep]."]),
         ("[constants]", 'image = "x"\n[constants]', ["belongs under [candidate]"]),
         ("tp = 2", "close = 2", ["candidate.close", "at the top"]),
         ("tp = 2", 'model = "x"', ["--model"]),

@@ -95,7 +95,7 @@ def holds_a_secret(content: bytes) -> bool:
 
 def _public_copy(rewriter: Rewriter, bundle: Bundle, file: SealedFile) -> _PublicCopy:
     labels = rewriter.labels
-    was_added = file not in bundle.manifests[0].files
+    was_added = any(file in later.files for later in bundle.manifests[1:])
     name = _public_name(labels, file.path) if was_added else file.path
     if file.role in _WHY_WITHHELD:
         return _PublicCopy(file, name, None, [f"withheld: {_WHY_WITHHELD[file.role]}"])
@@ -105,7 +105,10 @@ def _public_copy(rewriter: Rewriter, bundle: Bundle, file: SealedFile) -> _Publi
         return _PublicCopy(file, name, None, ["withheld: it is not UTF-8 text, so it cannot be searched"])
 
     labels.used.clear()
-    public = rewriter.log(content) if file.role in (Role.TRACE_LOG, Role.STARTUP_LOG) else rewriter.file(text)
+    if file.role in (Role.TRACE_LOG, Role.STARTUP_LOG):
+        public = rewriter.log(content)
+    else:
+        public = rewriter.reproduction(text) if file.role == Role.REPRODUCTION else rewriter.file(text)
     changes = []
     if public.encode() != content:
         changes = [f"{kind} labels: {count}" for kind, count in sorted(labels.used.items())]

@@ -26,6 +26,11 @@ def whole_records(log: bytes) -> Iterator[list[Record]]:
     return group_records(filter(None, map(records.parse, log.splitlines())))
 
 
+def literal_json(text: str) -> str:
+    """The same JSON, fit to stand between TOML's triple quotes."""
+    return text.replace("''", "'\\u0027")
+
+
 class Rewriter:
     """Rewrites the files of one bundle, so that a response and its trace still belong together."""
 
@@ -58,6 +63,10 @@ class Rewriter:
             may_be_json = index % 2 == 1  # the split gives prose and matches by turns
             parts.append(self._json_or_text(part) if may_be_json else self.labels.text(part))
         return "".join(parts)
+
+    def reproduction(self, text: str) -> str:
+        """reproduce.toml, which has its request as one line of JSON."""
+        return _JSON_LINE.sub(lambda line: literal_json(line[0]), self.file(text))
 
     def _json_or_text(self, text: str) -> str:
         return self._json(text) or self.labels.text(text)

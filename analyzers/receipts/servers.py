@@ -28,6 +28,12 @@ def describe_server(start: ServerStart) -> dict[str, Any]:
         "markers": start.markers and start.markers.to_json(),
         "model": header and header.model,
         "tokens": header and header.tokens,
+        "revision": header and header.revision,
+        "runner": header and header.runner,
+        "torch": header and header.build.torch,
+        "triton": header and header.build.triton,
+        "device": header and header.device.get("name"),
+        "sources": header and header.build.sources,
     }
 
 

@@ -25,6 +25,13 @@ class ServerSummary(Struct):
     topology: dict[str, object] | None = None
     model: object = None
     tokens: object = None
+    markers: dict[str, object] | None = None
+    revision: object = None
+    runner: object = None
+    torch: object = None
+    triton: object = None
+    device: object = None
+    sources: dict[str, str] | None = None
 
 
 class Totals(Struct):

@@ -1,0 +1,79 @@
+"""One plan, run on real CPU servers before and after `eos-override`.
+
+    python -m tests.studies.eos_runs
+
+records the runs again as eos_runs.tar.xz, which the quick tests read.
+"""
+
+import dataclasses
+import json
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from markertrace.rehearsal.model import TURN_END, TURN_START, alphabet, path, write_model
+from markertrace.rehearsal.server import CpuServer
+from tests.patches.trees import markertrace, whole_copy
+from tests.releases.environments import site_packages
+
+RECORDING = Path(__file__).with_suffix(".tar.xz")
+RUNS = {"stock": [], "stock-again": [], "patched": ["eos-override"]}
+CALL, CALL_ID, TURN_START_ID, TURN_END_ID = "<|call|>", 260, 256, 257
+SEEDS, UNSEEDED = 12, 3
+PLAN_HEAD = """
+name = "eos"
+question = "Does the reply end with its turn?"
+constants = { thinking_token_budget = 5, max_tokens = 40 }
+gates = { selftest = "any" }
+limits = { requests = 16, request_s = 300, window_s = 900 }
+"""
+
+
+def plan():
+    settings = {f"seed-{seed}": f"temperature = 1, seed = {seed}" for seed in range(SEEDS)}
+    settings["greedy"] = "temperature = 0"
+    settings |= {f"unseeded-{number}": "temperature = 1" for number in range(UNSEEDED)}
+    cases = (f'[[cases]]\nname = "{name}"\nprompt = "Hi."\nsettings = {{ {own} }}\n' for name, own in settings.items())
+    return PLAN_HEAD + "".join(cases)
+
+
+def write_calling_model(folder):
+    """It ends its turn with a token that the model's own configuration does not stop on, and then takes another."""
+    edges = {pair: logit for pair, logit in alphabet().edges.items() if pair[0] != "A"}
+    edges |= path("A", CALL, TURN_START, "1", TURN_END)
+    return write_model(folder, dataclasses.replace(alphabet(), edges=edges, specials=(CALL,)))
+
+
+def run_all(folder):
+    """Leaves a bundle for each of RUNS. Every server is asked to stop on CALL, and only a patched one does."""
+    model = write_calling_model(folder / "model")
+    (folder / "eos.toml").write_text(plan())
+    flags = ["--override-generation-config", json.dumps({"eos_token_id": [TURN_END_ID, CALL_ID]})]
+    for seed, (name, patches) in enumerate(RUNS.items()):
+        site = whole_copy(site_packages(sys.executable), folder / f"{name}-site")
+        if patches:
+            markertrace("patch", "apply", *patches, "--site-packages", site)
+        env = {"PYTHONPATH": f"{site}:{Path(__file__).parents[2]}"}
+        # With one --seed, even unseeded requests would draw the same on every fresh server.
+        with CpuServer(model, folder / f"{name}.log", flags=[*flags, "--seed", str(seed)], env=env) as server:
+            where = ("--endpoint", server.url, "--logs", server.log, "--out", folder / name)
+            markertrace("run", folder / "eos.toml", *where)
+
+
+def _without_owner(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+
+
+def record():
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        run_all(folder)
+        with tarfile.open(RECORDING, "w:xz") as archive:
+            for name in RUNS:
+                markertrace("bundle", "publish", folder / name, "--out", folder / f"{name}-public")
+                archive.add(folder / f"{name}-public", name, filter=_without_owner)
+
+
+if __name__ == "__main__":
+    record()

@@ -19,6 +19,7 @@ COMMAND_MODULES = (
     "show",
     "analyze",
     "report",
+    "compare",
     "selftest",
     "patch",
     "image",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 import jinja2
@@ -12,6 +13,7 @@ from markertrace.report.answers import count
 from markertrace.text import printable, shorten
 
 MAX_TEXT = 1000
+MAX_EVIDENCE_TEXT = 300
 
 
 def new_environment(*folders: Path) -> jinja2.Environment:
@@ -24,9 +26,16 @@ def new_environment(*folders: Path) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(count=count, number="{:,}".format, shorten=shorten)
+    environment.filters.update(count=count, number="{:,}".format, shorten=shorten, evidence=_evidence)
     environment.globals.update(version=__version__)
     return environment
+
+
+def _evidence(evidence: object) -> str:
+    try:
+        return shorten(json.dumps(evidence, ensure_ascii=False), MAX_EVIDENCE_TEXT)
+    except RecursionError:
+        return "nested too deeply to show"
 
 
 def _inert(value: object) -> object:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,11 +22,9 @@ from markertrace.report.schema import ReceiptDocument
 from markertrace.report.strip import StripPiece, strip
 from markertrace.report.summary import Summary, summarise
 from markertrace.report.token_text import HIDDEN_TEXT, TokenText
-from markertrace.text import shorten
 
 MAX_REQUESTS = 40
 MAX_RECEIPTS = 20
-MAX_EVIDENCE_TEXT = 300
 MAX_README_LINES = 40
 
 
@@ -122,13 +119,6 @@ def _card(receipt: OpenedReceipt, number: int, token_text: TokenText) -> Card:
     return Card(number, request, output, strip(request, output, token_text), steps.lanes(output))
 
 
-def _evidence(evidence: object) -> str:
-    try:
-        return shorten(json.dumps(evidence, ensure_ascii=False), MAX_EVIDENCE_TEXT)
-    except RecursionError:
-        return "nested too deeply to show"
-
-
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = new_environment()
@@ -138,7 +128,6 @@ def _environment() -> jinja2.Environment:
         measures=answers.measures,
         outcome=outcome_of,
         hint=describe_hint,
-        evidence=_evidence,
     )
     environment.tests.update(unfinished=is_unfinished)
     environment.globals.update(

@@ -62,7 +62,7 @@ def run_all(folder):
 
 
 def _without_owner(member):
-    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
 def record():

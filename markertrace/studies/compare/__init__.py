@@ -1,0 +1,1 @@
+"""Compares two receipts or bundles. `comparison.compare` puts the parts together."""

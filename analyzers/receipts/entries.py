@@ -66,6 +66,7 @@ def traced_entry(
     entry.findings = find(output, requested, vocabulary)
     entry.budget = output.budget
     entry.reasoning_tokens = output.reasoning_tokens
+    entry.spans = [(span.first, span.until) for span in output.spans]
     _add_evidence(entry.closes, output)
     if judgement.is_finished:
         entry.tail = len(trace.longest.tokens) - len(choice.tokens)

@@ -118,6 +118,8 @@ class Entry:
     engine: str | None = None
     response_from: ResponseFrom | None = None  # None unless it is reconciled
     time: str | None = None  # when it reached the workers, in ISO 8601
+    #: Where reasoning was open, as in `output`. None unless a trace describes the output.
+    spans: list[tuple[int, int]] | None = None
     output: Output | None = None
 
     @property

@@ -140,7 +140,7 @@ class Receipt:
         models = {server["engine"]: server["model"] for server in self.head["servers"]}
         for number in range(len(self)):
             entry = self.entry(number)
-            row = _row(entry, self.head["rules"], models.get(entry.engine))
+            row = row_of(entry, self.head["rules"], models.get(entry.engine))
             yield json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
     def _text(self, number: int) -> bytes:
@@ -152,7 +152,7 @@ def _counts(words: Sequence[str]) -> dict[str, int]:
     return dict(sorted(Counter(words).items()))
 
 
-def _row(entry: Entry, rules: str, model: str | None) -> dict[str, Any]:
+def row_of(entry: Entry, rules: str, model: str | None) -> dict[str, Any]:
     return {
         "id": entry.id,
         "choice": entry.choice,
@@ -173,4 +173,5 @@ def _row(entry: Entry, rules: str, model: str | None) -> dict[str, Any]:
         "engine": entry.engine,
         "model": model,
         "probability": entry.probability,
+        "spans": entry.spans,
     }

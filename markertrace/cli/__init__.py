@@ -20,6 +20,7 @@ COMMAND_MODULES = (
     "analyze",
     "report",
     "compare",
+    "budget",
     "selftest",
     "patch",
     "image",

@@ -1,0 +1,1 @@
+"""Estimates the share of requests that any thinking budget would force."""

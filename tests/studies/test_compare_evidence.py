@@ -1,6 +1,7 @@
 """What an input cannot tell is said, and is never taken for a no or for sameness."""
 
 import copy
+import shutil
 
 import pytest
 
@@ -202,6 +203,13 @@ def test_what_is_no_receipt_is_refused_and_no_page_is_left(tmp_path, path, cause
 
     assert cause in said and path.name in said
     assert not (tmp_path / "page.html").exists()
+
+
+def test_a_changed_bundle_is_refused(tmp_path):
+    changed = shutil.copytree(BUNDLES / "private", tmp_path / "changed")
+    (changed / "requests/001-roomy.json").write_text("{}")
+
+    assert "001-roomy.json" in markertrace("compare", BUNDLES / "private", changed, exit_code=1)
 
 
 def test_a_page_is_never_overwritten(tmp_path):

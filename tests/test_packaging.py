@@ -64,6 +64,7 @@ def test_a_plain_install_analyzes_and_says_what_the_demo_lacks(wheel, tmp_path):
     result = markertrace("analyze", "--logs", GOLDEN / "worker.log", "--response", GOLDEN / "responses", "--json")
     assert json.loads(result.stdout)["status"] == "reconciled"
     assert markertrace("--help").returncode == 0
+    assert markertrace("budget", ROOT / "examples/demo", "--output", "budget.html").returncode == 0
     demo = markertrace("demo")
     assert (demo.returncode, "vLLM is not installed" in demo.stderr) == (2, True)
 

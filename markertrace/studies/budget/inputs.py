@@ -23,6 +23,8 @@ class Build(NamedTuple):
 
     model: str | None = None
     vllm: str | None = None  # with its patches
+    #: A digest of vLLM's sources, its runner and the model's revision. Older receipts do not name those.
+    details: bytes | None = None
 
 
 class Asked(NamedTuple):
@@ -79,7 +81,8 @@ def _records_of(source: Source, number: int) -> Iterator[Record]:
 
 def _build_of(server: ServerSummary) -> Build:
     patches = f" with {', '.join(map(str, server.patches))}" if server.patches else ""
-    return Build(_text_or_none(server.model), server.vllm and f"vLLM {server.vllm}{patches}")
+    details = _digest([server.sources, server.runner, server.revision]) if server.sources else None
+    return Build(_text_or_none(server.model), server.vllm and f"vLLM {server.vllm}{patches}", details)
 
 
 def _text_or_none(value: object) -> str | None:

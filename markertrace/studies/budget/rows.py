@@ -57,7 +57,7 @@ def as_row(value: object, where: str) -> Row:
     try:
         return msgspec.convert(value, Row, strict=False)  # pandas saves a column with gaps as floats
     except msgspec.ValidationError as error:
-        raise MarkertraceError(f"{where} is not a sound row: {error!s:.200}. {_WAY_OUT}") from None
+        raise MarkertraceError(f"{where} is damaged: {error!s:.200}. {_WAY_OUT}") from None
 
 
 def holds_rows(source: Source) -> bool:
@@ -84,8 +84,8 @@ def read_rows(source: Source) -> Iterator[Row]:
         for value in _values(body, rows_read):
             if isinstance(value, dict) and "schema" in value:
                 raise MarkertraceError(f"{body.where} is a receipt. Give it as a file of its own, and not in a pipe.")
-            yield as_row(value, body.where)
             rows_read += 1
+            yield as_row(value, f"Row {rows_read:,} of {source.name}")
 
 
 def _values(body: Body, rows_read: int) -> Iterator[object]:

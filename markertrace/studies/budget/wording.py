@@ -120,6 +120,9 @@ def _pooled(sample: Sample) -> Iterator[str]:
         yield f"This pools {len(models):,} models: {_some(models)}. Estimate for each by itself, as lengths differ."
     if len(builds) > 1:
         yield f"This pools {len(builds):,} builds: {_some(builds)}."
+    detailed = [build for build in sample.builds if build.details]
+    if len(detailed) > len({(build.model, build.vllm) for build in detailed}):
+        yield "This pools servers whose sources, runner or model revision differ. `markertrace compare` shows how."
     if sample.unnamed_starts and sample.unnamed_starts + len(builds) > 1:
         what = "build" if all(build.model for build in sample.builds) else "model and build"
         yield f"Some inputs do not name their {what}, so this may pool different ones."

@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 from markertrace.cli import build_app
 from markertrace.errors import MarkertraceError
-from tests.report.pages import HOSTILE, requests
+from tests.report.pages import HOSTILE, SPELT_OUT, requests
+from tests.report.test_browser import MIN_CONTRAST, browser  # noqa: F401
 from tests.studies.budget.inputs import DEMO, RELEASED, rows_of, save_rows
 
 
@@ -96,15 +97,32 @@ def test_only_cases_with_answers_give_the_accuracy_plot(tmp_path, rows):
     assert 'id="accuracy"' not in (tmp_path / "rows.html").read_text()
 
 
-def test_a_models_name_and_a_files_stay_text(tmp_path):
+@pytest.fixture
+def hostile(tmp_path):
+    """Rows with hostile or endless text in their models' names and their file's."""
     first, second = rows_of(requests("r X a $", "r X a $"))
-    rows = save_rows(tmp_path / "<img src=y>\x1b[2J", [first | {"model": HOSTILE}, second | {"model": "other"}])
+    return save_rows(tmp_path / "<img src=y>\x1b[2J", [first | {"model": HOSTILE}, second | {"model": "w" * 500}])
 
-    printed = budget(rows, "--output", tmp_path / "page.html").stdout
 
-    page = (tmp_path / "page.html").read_text()
+def test_text_stays_text_in_the_terminal(hostile):
+    printed = budget(hostile).stdout
+
     assert "\\x1b]0;title\\x07\\u202e" in printed
-    assert "&lt;script&gt;" in page
-    assert "&lt;img src=y&gt;\\x1b[2J" in page
-    assert [text for text in ("<script", "<img", "\x1b", "\u202e") if text in page] == []
     assert printed.replace("\n", "").isprintable()
+
+
+def test_the_page_keeps_text_as_text_and_is_legible_at_any_width(browser, hostile, rows, tmp_path):  # noqa: F811
+    budget(hostile, rows, DEMO, "--forced-share", "0.1", "--output", tmp_path / "page.html")
+
+    with browser.new_page() as page:
+        page.goto((tmp_path / "page.html").as_uri())
+
+        assert page.locator("script, img").count() == 0
+        assert SPELT_OUT in page.locator(".note").first.inner_text()
+        assert "<img src=y>\\x1b[2J" in page.locator("header").inner_text()
+        for scheme, width in (("light", 320), ("dark", 750), ("light", 1200)):
+            page.emulate_media(color_scheme=scheme)
+            page.set_viewport_size({"width": width, "height": 640})
+            assert page.evaluate(MIN_CONTRAST) >= 4.5
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert page.locator(".band").bounding_box()["width"] > width / 3

@@ -192,6 +192,7 @@ def test_pooled_models_and_builds_are_named(tmp_path):
     assert "pool" not in notes(first, receipt("b")).replace(wording.POOLING, "")
     assert "pools 2 models: large; small." in notes(first, receipt("c", model="large"))
     assert "2 builds: vLLM 0.35.0; vLLM 0.35.0 with fix." in notes(first, receipt("d", patches=["fix"]))
+    assert "pools servers whose sources" in notes(first, receipt("e", sources={"vllm/other.py": "1" * 64}))
     assert "may pool different ones" in notes(first, save_rows(tmp_path / "rows", rows_of(MIXED)))
 
 
@@ -216,9 +217,9 @@ def test_rows_are_read_however_they_were_saved(tmp_path, resave):
     [
         (lambda text: text[:-30], "rows line 3 is cut short"),
         (lambda text: text + "done\n", "cannot be read after row 3"),
-        (lambda text: text.replace('"budget": 9, ', ""), "line 3 is not a sound row: .* `budget`"),
-        (lambda text: text.replace('"tokens": 6', '"tokens": -6'), r"line 3 is not a sound row: .*\$\.tokens"),
-        (lambda text: text.replace("[[0, 4]]", "[[0, 400]]"), "line 3 is not a sound row: a span ends"),
+        (lambda text: text.replace('"budget": 9, ', ""), "Row 3 of rows is damaged: .* `budget`"),
+        (lambda text: text.replace('"tokens": 6', '"tokens": -6'), r"Row 3 of rows is damaged: .*\$\.tokens"),
+        (lambda text: text.replace("[[0, 4]]", "[[0, 400]]"), "Row 3 of rows is damaged: a span ends"),
         (lambda text: text.replace('["forced"]', "[]"), "differ in length"),
         (lambda text: "id,budget\na,2\n", "is neither rows nor a receipt"),
         (lambda text: '{"choices": []}', "is neither rows nor a receipt"),

@@ -52,6 +52,7 @@ REVIEWS = "reviews"
 # The keys of the journal and of site.json from which publishing learns what to hide.
 JOURNAL_REQUEST_ID = "request_id"
 JOURNAL_RESPONSE_ID = "response_id"
+JOURNAL_CHOICES = "choices"
 JOURNAL_COMMAND_OUTPUT = "command_output"
 SITE_PRIVATE_VALUES = "private"
 

@@ -12,8 +12,9 @@ import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
 
-#: For a file that is read whole, such as a manifest, a receipt or run.json.
-MAX_INDEX_BYTES = 64 << 20
+#: For a file that is read whole, such as a manifest, a receipt or run.json. Those of a long sweep are the largest.
+MAX_INDEX_BYTES = 512 << 20
+MAX_ADDED_BYTES = 64 << 20
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,150}"
 #: The name of a file in a bundle. It cannot leave the folder, start like a flag, or need quoting.

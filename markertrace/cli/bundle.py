@@ -95,8 +95,8 @@ def add_command(
 ) -> None:
     """Attach a review, or a later receipt. It stands beside what is there."""
     is_public = layout.Label.PUBLIC in verify(folder).labels
-    if not file.is_file() or file.stat().st_size > manifest.MAX_INDEX_BYTES:
-        raise MarkertraceError(f"{file} is not a file of at most {manifest.MAX_INDEX_BYTES >> 20} MiB. Check the path.")
+    if not file.is_file() or file.stat().st_size > manifest.MAX_ADDED_BYTES:
+        raise MarkertraceError(f"{file} is not a file of at most {manifest.MAX_ADDED_BYTES >> 20} MiB. Check the path.")
     content = file.read_bytes()
     if role is AddedRole.receipt:
         try:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from markertrace.analyzers.verdicts.codes import RECONCILED
 from markertrace.bundles import replay
-from markertrace.bundles.layout import REPRODUCTION, Label
+from markertrace.bundles.layout import REPRODUCTION, REQUESTS, RESPONSES, Label
 from markertrace.bundles.manifest import Analysis
 from markertrace.plans.run.outcome import RunOutcome
 from markertrace.plans.run.reproduction import CAUTION
 from markertrace.plans.run.summary import summary
 from markertrace.text import printable
 
+#: A command line cannot name the files of a long sweep one by one.
+MAX_NAMED_FILES = 200
 _LABEL_TEXT: dict[str, str] = {
     Label.REHEARSAL: "A rehearsal: real vLLM and a tiny model on the CPU, through Triton's interpreter. "
     "It is not CUDA.",
@@ -76,6 +80,11 @@ def _replay_paragraphs(outcome: RunOutcome, analyses: Sequence[Analysis]) -> Ite
     if not analyses:
         yield "There is no analysis to repeat: the run got no reply with a trace."
     for analysis, receipt in zip(analyses, outcome.receipts, strict=True):
+        if len(analysis.responses) > MAX_NAMED_FILES:
+            if len(analysis.responses) < len(outcome.requests):  # the folders hold files that were not analyzed
+                yield f"`markertrace bundle replay` on this folder repeats `{analysis.receipt}` ({receipt.status})."
+                continue
+            analysis = replace(analysis, responses=[RESPONSES], requests=[REQUESTS])
         command = " \\\n  ".join(replay.command_of(analysis))
         exit_code = 0 if receipt.status == RECONCILED else 1
         yield (

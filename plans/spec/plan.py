@@ -254,7 +254,22 @@ def load_plan(name_or_path: str | Path) -> PlanFile:
         if case.request_path
     }
     cases = [replace(case, request=saved[case.name].decode()) if case.name in saved else case for case in plan.cases]
-    return PlanFile(replace(plan, cases=cases), path, content, is_shipped, saved)
+    plan = replace(plan, cases=cases)
+    _require_few_enough_choices(plan, path)
+    return PlanFile(plan, path, content, is_shipped, saved)
+
+
+def _require_few_enough_choices(plan: Plan, path: Path) -> None:
+    """A receipt has an entry for each choice, and `n` is known only once the saved requests are read."""
+    if plan.sweep is None:
+        return
+    per_case = (case.own_body().get("n") or 1 for case in plan.cases)
+    choices = sum(per_case) * plan.sweep.setting_count * plan.sweep.seed_count
+    if choices > MAX_SWEEP_REQUESTS:
+        raise MarkertraceError(
+            f"{path}: with each request's `n`, the sweep has {choices:,} choices, and one run takes at most "
+            f"{MAX_SWEEP_REQUESTS:,}. Sweep less, or split the plan."
+        )
 
 
 def _file_of(case_name: str, request_path: str, plan_path: Path) -> str:

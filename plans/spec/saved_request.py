@@ -47,6 +47,9 @@ def validate(body: dict[str, Any]) -> None:
     for index, message in enumerate(messages):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise ValueError(f'messages[{index}] has no `role`. Give one, such as "user"')
+    choices = body.get("n")
+    if choices is not None and (type(choices) is not int or choices < 1):
+        raise ValueError(f"`n` is {shorten(json.dumps(choices))}. Give a whole number from 1")
     if "system" in body:
         raise ValueError("the chat route ignores `system`, which /v1/messages takes. Make it the first message")
     try:

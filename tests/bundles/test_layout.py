@@ -17,6 +17,7 @@ def stored_keys(kind):
     [
         ("sending", layout.JOURNAL_REQUEST_ID),
         ("replied", layout.JOURNAL_RESPONSE_ID),
+        ("replied", layout.JOURNAL_CHOICES),
         ("ran", layout.JOURNAL_COMMAND_OUTPUT),
     ],
 )

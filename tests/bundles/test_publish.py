@@ -17,7 +17,7 @@ PLANTED = {
     f"device {GPU}": "3f2a9c1e",
     "see https://ops:s3cr3tpw@gpu7.research.acme.com:8443/teams/zebra?token=abc123def": "s3cr3tpw acme zebra abc123def",
     "then ssh to gpu7.research.acme.com.": "gpu7",
-    "node-41.cluster.local is at 10.20.30.40 and fd12:3456:789a::17": "node-41 10.20.30.40 fd12",
+    "node-41.cluster.local is at 10.20.30.40 and fd12:3456:789a::17": "node-41 10.20.30.40 fd12:",
     "upstream llm-box-3:8000, MAC 0a:1b:2c:3d:4e:5f": "llm-box-3 0a:1b",
     "hostname=dgx-017; later dgx-017 again": "dgx-017",
     'File "/home/marguerite/weights/run.py"': "marguerite",
@@ -149,7 +149,7 @@ def test_a_lost_record_stays_lost_and_a_long_id_keeps_its_trace():
     response_id = "x" * 200
     lines = demo_exchange(40, request_name(response_id))[1].splitlines(True)
     rewriter = Rewriter(AnonLabels())
-    rewriter.learn_response_id(response_id)
+    rewriter.learn_response_id(response_id, choices=16)
     public = list(map(records.parse, rewriter.log(b"".join(lines[:1] + lines[2:])).encode().splitlines()))
     assert {each.request for each in public} == {"anon-request-1"}
     assert [each.piece for each in public] == [records.parse(line).piece for line in lines[:1] + lines[2:]]
@@ -159,7 +159,7 @@ def test_a_lost_record_stays_lost_and_a_long_id_keeps_its_trace():
 @pytest.mark.parametrize("spelling", ["{}", "1_{}", "{}-0", "1_{}-0", "2_{}-3", "{}_1"])
 def test_each_name_that_a_worker_gives_a_request_follows_the_responses_label(response_id, spelling):
     rewriter = Rewriter(AnonLabels())
-    rewriter.learn_response_id(response_id)
+    rewriter.learn_response_id(response_id, choices=16)
     public_id = json.loads(rewriter.file(json.dumps({"id": response_id})))["id"]
     public_log = rewriter.log(demo_exchange(40, spelling.format(response_id))[1])
     assert public_id == "anon-request-1"

@@ -10,7 +10,13 @@ from typing import Any
 
 import msgspec
 
-from markertrace.bundles.layout import JOURNAL_REQUEST_ID, JOURNAL_RESPONSE_ID, SITE_PRIVATE_VALUES, Role
+from markertrace.bundles.layout import (
+    JOURNAL_CHOICES,
+    JOURNAL_REQUEST_ID,
+    JOURNAL_RESPONSE_ID,
+    SITE_PRIVATE_VALUES,
+    Role,
+)
 from markertrace.bundles.manifest import read_document
 from markertrace.bundles.publishing.redact import AnonLabels
 from markertrace.bundles.publishing.rewrite import Rewriter, whole_records
@@ -22,6 +28,7 @@ _ROLES_WITH_HASHES = (Role.LOCK, Role.BUILD, Role.ATTESTATION, Role.TRACE_LOG, R
 _QUOTED_HASH = re.compile(rb'"([0-9a-f]{64}|[0-9a-f]{32})"')
 _SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$")
 _MIN_SECRET_VARIABLE_LENGTH = 8
+_MIN_CHOICES, _MAX_CHOICES = 16, 1024
 
 
 class _SitePrivateValues(msgspec.Struct):
@@ -67,10 +74,16 @@ def _learn_request_ids(rewriter: Rewriter, journal: bytes) -> None:
     for event in _events(journal):
         response_id = event.get(JOURNAL_RESPONSE_ID)
         if response_id and isinstance(response_id, str):
-            rewriter.learn_response_id(response_id)
+            rewriter.learn_response_id(response_id, _choices_of(event))
         request_id = event.get(JOURNAL_REQUEST_ID)
         if isinstance(request_id, str):
             rewriter.labels.learn("sent-id", request_id)
+
+
+def _choices_of(replied: dict[str, Any]) -> int:
+    """A release counted one for any stream, and a reply that failed may not show them all."""
+    choices = replied.get(JOURNAL_CHOICES)
+    return min(max(choices, _MIN_CHOICES), _MAX_CHOICES) if isinstance(choices, int) else _MIN_CHOICES
 
 
 def _events(journal: bytes) -> Iterator[dict[str, Any]]:

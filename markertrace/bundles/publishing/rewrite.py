@@ -16,7 +16,6 @@ from markertrace.format.records import CONTINUED, NO_REQUEST, Record
 
 #: A line that carries JSON: an event of a stream, a marker-trace/v1 record, or a line of the journal.
 _JSON_LINE = re.compile(rf"(?m)(?:^|(?<=^data: )|(?<=^data:)|(?<=^{ANVIL_SENTINEL.decode()}))(\{{.*\}})(?=\r?$)")
-_MAX_CHOICES = 128
 #: A shorter response id may also be a word or a number of the evidence.
 _MIN_ID_REPLACED_EVERYWHERE = 8
 
@@ -40,11 +39,11 @@ class Rewriter:
         self._engine_numbers: dict[str, int] = {}
         self._process_numbers: dict[str, int] = {}
 
-    def learn_response_id(self, response_id: str) -> None:
+    def learn_response_id(self, response_id: str, choices: int) -> None:
         """From now on `1_cmpl-abc-0` becomes `1_anon-request-1-0`, if `cmpl-abc` becomes `anon-request-1`."""
         label = self.labels.label("request", response_id, everywhere=len(response_id) >= _MIN_ID_REPLACED_EVERYWHERE)
-        private_names = all_worker_names(response_id, _MAX_CHOICES)
-        public_names = all_worker_names(label, _MAX_CHOICES)
+        private_names = all_worker_names(response_id, choices)
+        public_names = all_worker_names(label, choices)
         self._public_names.update(zip(private_names, public_names, strict=True))
 
     def log(self, content: bytes) -> str:

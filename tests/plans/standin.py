@@ -92,10 +92,11 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 
-    def reply(self, content, status=200):
+    def reply(self, content, status=200, content_type="application/json"):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         with contextlib.suppress(OSError):
             self.send_response(status)
+            self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             self.wfile.write(content)

@@ -178,3 +178,13 @@ def test_each_name_that_a_worker_gives_a_request_follows_the_responses_label(res
 )
 def test_evidence_is_not_mistaken_for_an_identifier(text):
     assert AnonLabels().text(text) == text
+
+
+def test_a_text_that_was_clean_is_labelled_once_a_value_in_it_is_known():
+    labels = AnonLabels()
+    assert labels.text("ask zebra or dgx017") == "ask zebra or dgx017"
+    labels.learn("host", "dgx017")
+    assert labels.text("ask zebra or dgx017") == "ask zebra or anon-host-1"
+    assert labels.text("ask zebra") == "ask zebra"
+    labels.learn("user", "zebra")
+    assert labels.text("ask zebra") == "ask anon-user-1"

@@ -24,6 +24,9 @@ class KnownValues:
         self._head_lengths: dict[str, set[int]] = {"an": set()}
         self._values_by_head: dict[str, set[str]] = {}
 
+    def __contains__(self, value: str) -> bool:
+        return value in self._values_by_head.get(value[:_MAX_HEAD], ())
+
     def add(self, value: str) -> None:
         head = value[:_MAX_HEAD]
         self._head_lengths.setdefault(head[:2], set()).add(len(head))

@@ -120,6 +120,8 @@ class AnonLabels:
         self._counts: Counter[str] = Counter()
         self._anywhere = KnownValues()
         self._in_prose = KnownValues()
+        #: Texts with nothing private, by what is known so far. A sweep has the same keys and prompts many times over.
+        self._clean_texts: set[str] = set()
 
     def label(self, kind: str, value: str, *, everywhere: bool = False) -> str:
         """The value's label. With `everywhere`, the value is also replaced in all later text."""
@@ -129,7 +131,7 @@ class AnonLabels:
             self._counts[kind] += 1
             self._labels[value] = kind, self._counts[kind]
         if everywhere:
-            self._anywhere.add(value)
+            self._search_for(value, self._anywhere)
         return self._label_of_known(value)
 
     def learn(self, kind: str, value: str) -> str:
@@ -138,12 +140,20 @@ class AnonLabels:
         if len(value) < min_length or value.lower() in _COMMON or kind == "output":
             return self.label(kind, value)
         if value.isdigit() or (value.isalpha() and len(value) <= _MAX_PLAIN_WORD):
-            self._in_prose.add(value)  # outside prose, a plain word or number may be a key or a count
+            self._search_for(value, self._in_prose)  # outside prose, a plain word or number may be a key or a count
             return self.label(kind, value)
         return self.label(kind, value, everywhere=True)
 
     def text(self, text: str) -> str:
         """The text with labels for the values that are known, and for those that a pattern finds."""
+        if text in self._clean_texts:
+            return text
+        public = self._labelled(text)
+        if public == text:
+            self._clean_texts.add(text)
+        return public
+
+    def _labelled(self, text: str) -> str:
         is_prose = " " in text
         text = self._anywhere.replace(text, self._label_of_known)
         if is_prose:
@@ -172,6 +182,11 @@ class AnonLabels:
     def survivor(self, text: str) -> str | None:
         """The label of a known value that is still in the text."""
         return next((self._label_of_known(value) for _, value in self._anywhere.find(text)), None)
+
+    def _search_for(self, value: str, known: KnownValues) -> None:
+        if value not in known:
+            known.add(value)
+            self._clean_texts.clear()
 
     def _label_of_known(self, value: str) -> str:
         kind, number = self._labels[value]
@@ -216,10 +231,15 @@ def _kind_of_member(key: str, value: object) -> str | None:
     """The kind of private value that a JSON member holds, if its name gives that away."""
     if type(value) not in (str, int):
         return None
-    kind = next((kind for kind, names in _MEMBERS if names.fullmatch(key)), None)
+    kind = _kind_of_key(key)
     if kind != "token":
         return kind
     return "secret" if isinstance(value, str) and not _MODEL_TOKEN.fullmatch(value) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of_key(key: str) -> str | None:
+    return next((kind for kind, names in _MEMBERS if names.fullmatch(key)), None)
 
 
 def _is_address(text: str) -> bool:

@@ -13,7 +13,7 @@ from markertrace.plans.qualification import scaling
 from markertrace.plans.run.job import Job
 from markertrace.plans.spec.lock import Lock
 from markertrace.plans.spec.plan import Limits, Plan, PlanCase, PlanFile
-from markertrace.plans.spec.settings import RequestSettings, Sweep
+from markertrace.plans.spec.settings import REPEATED_CLOSE, RequestSettings, Sweep
 from markertrace.plans.spec.site import Site
 from markertrace.plans.spec.trials import Trial, body_of
 from markertrace.rehearsal.practice import DOUBTFUL_PROMPT, practice_chain
@@ -68,7 +68,7 @@ def scaled(plan: Plan) -> Plan:
         return replace(plan, limits=limits, checks=scaling.scaled(plan.checks))
     sweep = _capped_sweep(plan.sweep) if plan.sweep else None
     cases = [_capped_case(plan, case) for case in plan.cases]
-    if sweep and sweep.until == "repeated_close":
+    if sweep and sweep.until == REPEATED_CLOSE:
         cases = [_doubted(case) for case in cases]
     return replace(plan, limits=limits, constants=_capped(plan.constants), cases=cases, sweep=sweep)
 

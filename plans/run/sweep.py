@@ -1,23 +1,20 @@
 """The work of a plan with a sweep: senders go ahead, and one judge follows them through the log.
 
-A worker writes a request's last records about a second late, so senders do not wait for traces. The exception is a
-suspect: a reply that shows the hunted finding, or any reply if only a trace can show it. Nothing more is sent until
-the judge has seen a suspect.
+A worker writes a request's last records about a second late, so senders do not wait for every trace. They wait while
+there is a suspect: a request that may have the hunted finding, and that the judge has not seen yet.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
 
-from markertrace.analyzers.findings.finding import NEED_A_TRACE
-from markertrace.analyzers.receipts.entry import Entry
 from markertrace.plans.recording.events import SweepHit, SweepStarted
 from markertrace.plans.recording.halt import Halt
 from markertrace.plans.recording.sender import Exchange
 from markertrace.plans.run.context import RunContext
 from markertrace.plans.run.probe import prepare, require_reply, send_trial
+from markertrace.plans.spec.settings import REPEATED_CLOSE
 from markertrace.plans.spec.trials import trials_of
 
 #: How long replies gather before the log is read for all of them.
@@ -97,7 +94,7 @@ class _SweepRun:
         if not self._until or self._has_hit:
             return
         entries = self._context.reconcile(batch, with_requests=True)
-        ids = {entry.id for entry in entries if self._has_finding([entry])}
+        ids = {entry.id for entry in entries for finding in entry.findings if finding.code == self._until}
         if ids:
             self._has_hit = True
             hits = [exchange.sending for exchange in batch if exchange.replied.response_id in ids]
@@ -107,7 +104,7 @@ class _SweepRun:
     def _is_suspect(self, exchange: Exchange) -> bool:
         if self._until is None or self._has_hit:
             return False
-        return self._until in NEED_A_TRACE or self._has_finding(self._context.entries_from_reply_alone(exchange))
-
-    def _has_finding(self, entries: Iterable[Entry]) -> bool:
-        return any(finding.code == self._until for entry in entries for finding in entry.findings)
+        if self._until != REPEATED_CLOSE:
+            return True  # only its trace can clear it
+        # The log's header has the marker's id, so closes can be counted before the trace has come.
+        return any(len(entry.closes) > 1 for entry in self._context.reconcile([exchange]))

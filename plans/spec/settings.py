@@ -17,6 +17,7 @@ from markertrace.text import shorten
 
 #: Each request is two files of the bundle, and each setting of each case is a row of the table.
 MAX_SWEEP_REQUESTS, MAX_SWEEP_ROWS = 20_000, 500
+REPEATED_CLOSE = "repeated_close"
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Budget = Annotated[int, Meta(ge=0)]

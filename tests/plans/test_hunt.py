@@ -83,6 +83,13 @@ def test_the_hunt_stops_at_its_hit_says_who_wrote_each_close_and_can_send_it_aga
     assert code == 2 and "would no longer verify" in printed
 
 
+def test_the_hunt_stops_at_a_second_close_that_the_text_does_not_show(rig):
+    assert "</think>" in rig.stream
+    rig.stream = rig.stream.replace("</think>", "")
+    assert rig.attach()[0] == 0
+    assert (len(rig.candidate.probes), rig.outcome["sweep"]["hunt"]["hit"]) == (1, "ticket.seed-0")
+
+
 def test_a_public_copy_hides_the_saved_requests_secrets_and_still_reproduces(rig):
     rig.attach()
     assert markertrace("bundle", "publish", "out")[0] == markertrace("bundle", "replay", "out-public")[0] == 0

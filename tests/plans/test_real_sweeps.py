@@ -75,21 +75,24 @@ def publish_and_replay(bundle):
     assert list(run_readme_commands(f"{bundle}-public")) == [(0, 0)]
 
 
-class TestOnOneServer:
-    @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("server")
-        model = write_model(folder / "tiny", practice_chain())
-        with CpuServer(model, folder / "server.log", flags=SERVER_FLAGS) as started:
-            yield started
+@pytest.fixture(scope="class")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    model = write_model(folder / "tiny", practice_chain())
+    with CpuServer(model, folder / "server.log", flags=SERVER_FLAGS) as started:
+        yield started
 
-    @staticmethod
-    def run_on(server, plan, out):
-        return ["run", plan, "--endpoint", server.url, "--logs", str(server.log), "--out", out]
+
+def run_on(server, plan, out):
+    return ["run", plan, "--endpoint", server.url, "--logs", str(server.log), "--out", out]
+
+
+class TestOnOneServer:
+    """A class, so that its server stops before a rehearsal starts another."""
 
     def test_a_saved_stream_with_tools_and_two_choices_is_hunted_published_and_shown_again(self, server):
         Path("plan.toml").write_text(PLAN.format(sweep='seeds = 12\nuntil = "repeated_close"', concurrency=1))
-        code, printed = markertrace(*self.run_on(server, "plan.toml", "hunt"))
+        code, printed = markertrace(*run_on(server, "plan.toml", "hunt"))
         assert code == 0 and "Reproduced: ticket.seed-" in printed, printed
         hit = hit_in("hunt")
         assert [choice["status"] for choice in hit["judged"]] == ["reconciled", "reconciled"]
@@ -104,13 +107,13 @@ class TestOnOneServer:
         assert b"shop.example" not in everything_in("hunt-public")
         assert b"customer-4711" not in everything_in("hunt-public")
         for bundle in ("hunt", "hunt-public"):
-            code, printed = markertrace(*self.run_on(server, f"{bundle}/reproduce.toml", f"{bundle}-again"))
+            code, printed = markertrace(*run_on(server, f"{bundle}/reproduce.toml", f"{bundle}-again"))
             assert code == 0, printed
             assert closes_of(hit_in(f"{bundle}-again")) == closes_of(hit)
 
     def test_a_killed_sweep_sends_nothing_more(self, server):
         Path("plan.toml").write_text(PLAN.format(sweep="seeds = 12\nmax_tokens = [5]", concurrency=2))
-        arguments = self.run_on(server, "plan.toml", "out")
+        arguments = run_on(server, "plan.toml", "out")
         before = requests_answered_by(server)
         with subprocess.Popen([sys.executable, "-m", "markertrace", *arguments]) as run:
             while run.poll() is None and len(list(Path("out").glob("responses/*"))) < 3:

@@ -108,7 +108,7 @@ def test_a_failed_request_ends_the_sweep_and_is_unknown(rig):
     assert "0 of 2 requests" in printed and "stopped before 3 of the sweep's 6" in printed
 
 
-def test_a_finding_that_only_a_trace_shows_is_waited_for_before_the_next_request(rig):
+def test_a_hunt_for_another_finding_waits_for_each_trace(rig):
     rig.edit("plan.toml", "repeated_close", "force_lost")
     rig.edit("plan.toml", "seeds = 3", "seeds = 1")
     rig.edit("plan.toml", "trace_s = 0.2", "trace_s = 30")

@@ -43,6 +43,8 @@ class Unclaimed:
             self._passed_over.add(name)
 
     def hold(self, name: str, line: bytes) -> None:
+        if name in self._passed_over:  # or a second read of the whole log would hold all of it
+            return
         if not self._in_flight:
             self._passed_over.add(name)
             return

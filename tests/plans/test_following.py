@@ -333,6 +333,14 @@ def test_an_earlier_request_with_the_same_id_makes_the_match_ambiguous(run, read
     assert verdicts(run.excerpt(only=[exchange]), ours) == [["ambiguous_request"]]
 
 
+def test_a_second_read_of_the_whole_log_holds_no_bystander_in_memory(run):
+    run.append(evidence_of("chatcmpl-theirs", 1).log)
+    run.read()
+    run.send()
+    run.inspect()
+    assert run.follower._excerpt.unclaimed.claim(["chatcmpl-theirs"]) == []
+
+
 def test_a_bystander_whose_id_begins_as_ours_stays_out(run):
     exchange = run.reply(run.send(), "chatcmpl-user")
     run.append(evidence_of("chatcmpl-user", 1).log + evidence_of("chatcmpl-user-4711", 2).log)

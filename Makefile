@@ -37,6 +37,7 @@ bench: install
 	$(BIN)/python -m benchmarks.live
 	$(BIN)/python -m benchmarks.analyzer
 	$(BIN)/python -m benchmarks.lookup
+	$(BIN)/python -m benchmarks.sweep
 
 # One folder to copy to a machine with a GPU. Installs nothing here.
 gpu-kit:

@@ -1,4 +1,4 @@
-"""One plan, run on real CPU servers before and after `eos-override`.
+"""A plan and a sweep, run on real CPU servers before and after `eos-override`.
 
     python -m tests.studies.eos_runs
 
@@ -28,6 +28,17 @@ constants = { thinking_token_budget = 5, max_tokens = 40 }
 gates = { selftest = "any" }
 limits = { requests = 16, request_s = 300, window_s = 900 }
 """
+SWEEP = """
+name = "eos-sweep"
+question = "Does the reply end with its turn?"
+constants = { temperature = 1, max_tokens = 20 }
+sweep = { thinking_token_budget = [2, 5], seeds = 8 }
+gates = { selftest = "any" }
+limits = { requests = 16, concurrency = 4, request_s = 300, window_s = 900 }
+cases = [{ name = "hi", request = "hi.json" }]
+"""
+SWEPT_REQUEST = {"messages": [{"role": "user", "content": "Hi."}], "n": 2, "stream": True}
+SWEEPS = {"stock": "stock-sweep", "patched": "patched-sweep"}
 
 
 def plan():
@@ -46,9 +57,11 @@ def write_calling_model(folder):
 
 
 def run_all(folder):
-    """Leaves a bundle for each of RUNS. Every server is asked to stop on CALL, and only a patched one does."""
+    """Leaves a bundle for each of RUNS and SWEEPS. All servers are asked to stop on CALL; only a patched one does."""
     model = write_calling_model(folder / "model")
     (folder / "eos.toml").write_text(plan())
+    (folder / "sweep.toml").write_text(SWEEP)
+    (folder / "hi.json").write_text(json.dumps(SWEPT_REQUEST))
     flags = ["--override-generation-config", json.dumps({"eos_token_id": [TURN_END_ID, CALL_ID]})]
     for seed, (name, patches) in enumerate(RUNS.items()):
         site = whole_copy(site_packages(sys.executable), folder / f"{name}-site")
@@ -57,23 +70,24 @@ def run_all(folder):
         env = {"PYTHONPATH": f"{site}:{Path(__file__).parents[2]}"}
         # With one --seed, even unseeded requests would draw the same on every fresh server.
         with CpuServer(model, folder / f"{name}.log", flags=[*flags, "--seed", str(seed)], env=env) as server:
-            where = ("--endpoint", server.url, "--logs", server.log, "--out", folder / name)
-            markertrace("run", folder / "eos.toml", *where)
+            where = ("--endpoint", server.url, "--logs", server.log)
+            markertrace("run", folder / "eos.toml", *where, "--out", folder / name)
+            if name in SWEEPS:
+                markertrace("run", folder / "sweep.toml", *where, "--out", folder / SWEEPS[name])
 
 
 def _without_owner(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
-def record():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        run_all(folder)
-        with tarfile.open(RECORDING, "w:xz") as archive:
-            for name in RUNS:
-                markertrace("bundle", "publish", folder / name, "--out", folder / f"{name}-public")
-                archive.add(folder / f"{name}-public", name, filter=_without_owner)
+def record(folder):
+    with tarfile.open(RECORDING, "w:xz") as archive:
+        for name in (*RUNS, *SWEEPS.values()):
+            markertrace("bundle", "publish", folder / name, "--out", folder / f"{name}-public")
+            archive.add(folder / f"{name}-public", name, filter=_without_owner)
 
 
 if __name__ == "__main__":
-    record()
+    with tempfile.TemporaryDirectory() as scratch:
+        run_all(Path(scratch))
+        record(Path(scratch))

@@ -57,6 +57,18 @@ def test_two_runs_of_one_build_do_not_differ(runs):
     assert "can miss a fault that comes up to 17% of the time" in found["details"][2]
 
 
+def test_two_sweeps_pair_each_streamed_choice_and_count_each_seed_once(runs):
+    found = compared(runs / "stock-sweep", runs / "patched-sweep")
+
+    assert found["headline"] == "A and B differ: missing_stop_token is more common in A"
+    assert counts(found, "missing_stop_token") == [(32, 32), (0, 32)]
+    assert len({each["a"]["name"] for each in found["pairs"] if each["a"]["name"] == each["b"]["name"]}) == 32
+    assert {(each["a"]["then"][0], len(each["b"]["then"])) for each in found["pairs"]} == {(TURN_START_ID, 0)}
+    # The second choice of seed 7 draws with seed 8.
+    assert any("leaves 9 in A and 9 in B" in each for each in found["limits"])
+    assert row(found, "missing_stop_token")["p"] == pytest.approx(2 / 2**9)
+
+
 def test_the_terminal_leads_with_the_answer(recorded_runs):
     lines = markertrace("compare", recorded_runs / "patched", recorded_runs / "stock").splitlines()
 

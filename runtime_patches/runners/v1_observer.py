@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from array import array
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +48,9 @@ class Observer:
         """Call when the batch has changed, with a value for each of its requests."""
         if len(slots) > self._shape.slots:
             raise ValueError(f"the batch has {len(slots)} requests, more than the server's settings allow")
-        staged = torch.frombuffer(array("i", slots + prefill_lengths + budgets), dtype=torch.int32)
+        words = slots + prefill_lengths + budgets
+        packed = struct.pack(f"{len(words)}i", *words)  # several times as quick as `array` or torch's own conversion
+        staged = torch.frombuffer(bytearray(packed), dtype=torch.int32)
         if self._device.type == "cuda":
             staged = staged.pin_memory()  # torch does not give this memory out again until the copy is done
         self._batch, self._requests = staged.to(self._device, non_blocking=True), len(slots)

@@ -47,12 +47,21 @@ STORE_ON_FIRST_ROW = KnownFault(
     effect="in a step where no request has drafts, every forced token goes to the batch's first request",
     way_out=f"Apply the {ROW_PATCH} patch, or serve vLLM 0.32 or later.",
 )
+STATE_ON_VACATED_ROW = KnownFault(
+    "state_on_vacated_row",
+    first=21,
+    last=33,
+    effect="a request with no budget that moves into the batch row that another has left takes on the other's budget",
+    way_out="Send a budget with every request, or serve vLLM 0.28 or later with VLLM_USE_V2_MODEL_RUNNER=1.",
+)
+#: These releases have the fault above as well, and a request's trace does not show which move it made.
 STATE_ON_SWAPPED_ROW = KnownFault(
     "state_on_swapped_row",
     first=21,
     last=27,
-    effect="when two requests swap rows in the batch, one with no budget is left with the other's",
-    way_out="Serve vLLM 0.28 or later, or send a budget with every request.",
+    effect="a request with no budget that swaps batch rows with another, or moves into the row that it has left, "
+    "takes on the other's budget",
+    way_out=STATE_ON_VACATED_ROW.way_out,
 )
 REOPENED_AFTER_FORCED_CLOSE = KnownFault(
     "reopened_after_forced_close",
@@ -116,15 +125,19 @@ def behind_undue_store(output: TracedOutput, index: int, span: Span | None) -> K
     header = output.trace.start.header
     if header is None:
         return None
-    if (fault := _fault_of_the_rows_own_state(output, index, span)) and fault.is_in(header):
+    if (fault := _fault_of_the_rows_own_state(output, header, index, span)) and fault.is_in(header):
         return fault
     return STORE_ON_FIRST_ROW if misplaces_stores(header) and output.stores[index].row == 0 else None
 
 
-def _fault_of_the_rows_own_state(output: TracedOutput, index: int, span: Span | None) -> KnownFault | None:
+def _fault_of_the_rows_own_state(
+    output: TracedOutput, header: Header, index: int, span: Span | None
+) -> KnownFault | None:
     if output.budget is None:
         held = output.stores[index].budget
-        return STATE_ON_SWAPPED_ROW if held is not None and held >= 0 else None
+        if held is None or held < 0:
+            return None
+        return STATE_ON_SWAPPED_ROW if STATE_ON_SWAPPED_ROW.is_in(header) else STATE_ON_VACATED_ROW
     closed = _last_closed_span(output, index)
     if closed is None:
         return None

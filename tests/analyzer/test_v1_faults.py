@@ -11,7 +11,6 @@ NO_BUDGET = {"prompt": "a", "budget": None}
 PHRASE = {"forced_end": "p X"}
 #: Each fault, an output that has it, and the releases that it is named on.
 EXAMPLES = [
-    ("state_on_swapped_row", "a X! a $", NO_BUDGET, range(24, 28)),
     ("reopened_after_forced_close", "r r X! a O r r r", {}, [24]),
     ("reopened_and_closed_at_once", "r r X! a O X! a $", {}, [25]),
     ("reopened_after_natural_close", "r X a O r r r", {}, [24, 25]),
@@ -54,6 +53,17 @@ def test_a_fault_is_named_on_the_releases_that_have_it(fault, output, details, m
     assert named(on(evidence, [])) == fault
     assert named(on(evidence, [f"0.{minors[-1]}.0"], runner="v2", drafts=3)) is None
     assert f"`{fault}`" in (ROOT / "docs/findings.md").read_text()
+
+
+def test_a_budget_that_another_request_left_on_a_row_is_named_on_every_release():
+    evidence = traced("a X! a $", **NO_BUDGET)
+    builds = [on(evidence, [f"0.{minor}.0"]) for minor in range(24, 34)]
+    assert list(map(named, builds)) == ["state_on_swapped_row"] * 4 + ["state_on_vacated_row"] * 6
+    assert named(on(evidence, [])) == "state_on_swapped_row"
+    assert named(on(evidence, ["0.33.0"], runner="v2", drafts=3)) is None
+    for build in builds:
+        assert "0.28 or later with VLLM_USE_V2_MODEL_RUNNER=1" in finding_of(build)["next_step"]
+        assert f"`{named(build)}`" in (ROOT / "docs/findings.md").read_text()
 
 
 def victim():

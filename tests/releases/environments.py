@@ -29,3 +29,18 @@ def site_packages(python):
     return Path(
         subprocess.check_output([python, "-c", "import site; print(site.getsitepackages()[0])"], text=True).strip()
     )
+
+
+def quick_start_settings(version):
+    """Variables that spare a release's server minutes of work as it starts."""
+    return {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "VLLM_CACHE_ROOT": str(ROOT / ".cache" / "vllm" / version),  # releases overwrite each other's entries
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or importing that package starts a compiler, for CUDA code
+    }
+
+
+def release_environment(version, site=None):
+    """`site` holds a vLLM to use in place of the installed one."""
+    path = ":".join(map(str, filter(None, [site, ROOT])))
+    return quick_start_settings(version) | {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1"}

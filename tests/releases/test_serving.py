@@ -17,8 +17,9 @@ from markertrace.format.header import sources_digest
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
 from markertrace.runtime_patches.builds.releases import TOP_P, listed
+from markertrace.runtime_patches.runners.sleep import SLEEP_WARNING
 from tests.patches.trees import change_the_kernel, edit, make_fork, markertrace, whole_copy
-from tests.releases.environments import python_with, site_packages
+from tests.releases.environments import python_with, quick_start_settings, site_packages
 
 pytestmark = [pytest.mark.slow, pytest.mark.server]
 
@@ -36,9 +37,17 @@ def away_from_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def installed(version):
-    python = python_with(version)
-    return python, whole_copy(site_packages(python), Path("site").resolve())
+@pytest.fixture
+def installed(monkeypatch):
+    """Gives a release's Python, and a copy of its vLLM to patch."""
+
+    def install(version):
+        for name, value in quick_start_settings(version).items():
+            monkeypatch.setenv(name, value)
+        python = python_with(version)
+        return python, whole_copy(site_packages(python), Path("site").resolve())
+
+    return install
 
 
 def patch(site):
@@ -55,7 +64,7 @@ def patch(site):
 
 
 def server(python, site, env=None, **options):
-    env = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "", "MARKERTRACE": "1"} | (env or {})
+    env = {"PYTHONPATH": str(site), "MARKERTRACE": "1"} | (env or {})
     return CpuServer(write_model(Path("model")), Path("server.log"), traced=False, python=python, env=env, **options)
 
 
@@ -105,7 +114,7 @@ def headers():
 
 
 @pytest.mark.parametrize("version", ["0.30.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0"])
-def test_a_release_is_traced_and_reconciled_on_its_own_torch(version):
+def test_a_release_is_traced_and_reconciled_on_its_own_torch(installed, version):
     [release] = [each for each in listed() if each.version == version]
     python, site = installed(version)
     patch(site)
@@ -115,7 +124,7 @@ def test_a_release_is_traced_and_reconciled_on_its_own_torch(version):
     assert header["patches"][0] == "marker-trace"
 
 
-def test_a_fork_that_trims_at_a_stop_token_is_reconciled_and_its_ranks_must_agree():
+def test_a_fork_that_trims_at_a_stop_token_is_reconciled_and_its_ranks_must_agree(installed):
     python, site = installed("0.30.0")
     patch(make_fork(site))
     reconcile(python, site, ranks=2)
@@ -143,7 +152,7 @@ def swapped(log, rank, swaps):
         text = text[size:]
 
 
-def test_an_accepted_build_is_reconciled_and_its_receipt_says_unlisted():
+def test_an_accepted_build_is_reconciled_and_its_receipt_says_unlisted(installed):
     python, site = installed("0.35.0")
     change_the_kernel(site)
     markertrace("patch", "check", site, "--accept")
@@ -159,13 +168,14 @@ def refusal(python, site, env=None):
     return re.findall(r"^markertrace: (.*)", log, re.MULTILINE)[0]
 
 
-def test_a_v2_runner_with_no_budget_is_refused_before_weights_load():
-    python, site = installed("0.26.0")
+@pytest.mark.parametrize("version", ["0.24.0", "0.25.1", "0.26.0", "0.27.1"])
+def test_a_v2_runner_with_no_budget_is_refused_before_weights_load(installed, version):
+    python, site = installed(version)
     patch(site)
     assert "Set VLLM_USE_V2_MODEL_RUNNER=0" in refusal(python, site)
 
 
-def test_the_non_triton_cpu_sampler_is_refused_before_weights_load():
+def test_the_non_triton_cpu_sampler_is_refused_before_weights_load(installed):
     python, site = installed("0.35.0")
     patch(site)
     # vLLM chooses it only on CPUs other than x86.
@@ -173,8 +183,17 @@ def test_the_non_triton_cpu_sampler_is_refused_before_weights_load():
     assert "StandaloneCPUModelRunner uses the non-Triton CPU sampler" in refusal(python, site)
 
 
-def test_an_unknown_kernel_is_refused_before_weights_load():
+def test_an_unknown_kernel_is_refused_before_weights_load(installed):
     python, site = installed("0.35.0")
     patch(site)
     change_the_kernel(site)
     assert "_thinking_budget_kernel" in refusal(python, site)
+
+
+def test_a_server_whose_sleep_would_wipe_the_markers_warns(installed):
+    python, site = installed("0.33.0")
+    patch(site)
+    # vLLM has no sleep mode on a CPU, so this server can take the flag but cannot sleep. test_sleep.py does that.
+    edit(site / "vllm/config/model.py", "if not current_platform.is_sleep_mode_available():", "if False:")
+    with server(python, site, flags=["--enable-sleep-mode"]):
+        assert Path("server.log").read_text().count(f"markertrace: {SLEEP_WARNING}") == 1

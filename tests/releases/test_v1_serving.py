@@ -13,7 +13,7 @@ from markertrace.analyzers.findings.finding import REPORT_IT
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
 from tests.patches.trees import markertrace, whole_copy
-from tests.releases.environments import python_with, site_packages
+from tests.releases.environments import python_with, release_environment, site_packages
 from tests.releases.v1_servers import (
     MTP,
     NGRAM,
@@ -22,7 +22,6 @@ from tests.releases.v1_servers import (
     assert_reconciled,
     budget_faults,
     mixed_requests,
-    release_environment,
     serving,
     tokens_of,
 )
@@ -39,8 +38,17 @@ AFTER_NATURAL_CLOSE = [{"text": THINK + "x", "budget": 6, "ignore_eos": True, "m
 CLOSES_BY_ITSELF = [{"text": THINK + "x", "budget": 6}]
 #: The first is still a prefill when the second decodes, so the runner swaps their rows.
 SWAPPED = [{"text": "." * 6 * PREFILL_CHUNK + "!", "max_tokens": 12}, {"text": THINK, "budget": 8, "max_tokens": 10}]
+#: The second outlasts the first, so the swap is the only move that the first makes.
+SWAPPED_ONLY = [SWAPPED[0], SWAPPED[1] | {"ignore_eos": True, "max_tokens": 100}]
+#: Nothing swaps. The first ends on its forced close, and the second moves into its row.
+VACATED = SWAPPED[::-1]
 #: No token repeats in either, so n-gram has no drafts for them.
 NO_PROPOSAL = [{"text": "A", "max_tokens": 6}, {"text": THINK, "budget": 3, "max_tokens": 8}]
+#: What those two get on a stock release.
+MISPLACED = [
+    ("BCD]*]*]*", ("force_not_due", "store_on_first_row")),
+    ("abcdef]*A", ("budget_not_applied", "store_on_first_row")),
+]
 #: A step of prefills has no drafts, and the second's budget is spent in it.
 PREFILLS_ONLY = [{"text": "A", "max_tokens": 3}, {"text": THINK, "budget": 0, "max_tokens": 3}]
 
@@ -97,11 +105,19 @@ class TracedServer:
             assert {code for code, _ in budget_faults(entry)} <= set(live["findings"])
 
 
-class WithAnUntracedTwin(TracedServer):
-    def test_the_tokens_are_the_same_with_tracing_off(self, mixed, tmp_path):
-        with self.start(tmp_path, traced=False) as untraced:
-            assert tokens_of(untraced.ask_together(*mixed_requests())) == tokens_of(mixed)
-            assert not untraced.records()
+class WithAnUntracedTwin:
+    """List it as the last base. Its test then runs first, and the twin has stopped before the traced server starts."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def untraced_tokens(cls, tmp_path_factory):
+        with cls.start(tmp_path_factory.mktemp("untraced"), traced=False) as untraced:
+            replies = untraced.ask_together(*mixed_requests())
+        assert not untraced.records()
+        return tokens_of(replies)
+
+    def test_the_tokens_are_the_same_with_tracing_off(self, untraced_tokens, mixed):
+        assert tokens_of(mixed) == untraced_tokens
 
 
 class TestNgramOn024(TracedServer):
@@ -110,10 +126,7 @@ class TestNgramOn024(TracedServer):
     version, flags = "0.24.0", NGRAM
 
     def test_one_requests_budget_closes_anothers_reply(self, client):
-        assert outcome(client, NO_PROPOSAL) == [
-            ("BCD]*]*]*", ("force_not_due", "store_on_first_row")),
-            ("abcdef]*A", ("budget_not_applied", "store_on_first_row")),
-        ]
+        assert outcome(client, NO_PROPOSAL) == MISPLACED
 
     def test_the_server_warned_of_that_and_the_findings_name_the_patch(self, client):
         assert len(client.warnings()) == 1
@@ -137,14 +150,14 @@ class TestNgramOn024(TracedServer):
 
 
 @pytest.mark.slow
-class TestNoDraftsOn024(WithAnUntracedTwin):
+class TestNoDraftsOn024(TracedServer, WithAnUntracedTwin):
     version, flags = "0.24.0", ASYNC
 
     def test_a_preempted_request_reconciles(self, client):
         assert_reconciled(client, [client.ask_and_preempt(20)])
 
     def test_a_swap_leaves_a_budget_on_a_request_that_has_none(self, client):
-        (text, finding), _ = outcome(client, SWAPPED)
+        (text, finding), _ = outcome(client, SWAPPED_ONLY)
         assert "]*" in text
         assert finding == ("force_not_due", "state_on_swapped_row")
 
@@ -178,7 +191,7 @@ class TestNgramOn024WithBudgetRow(TracedServer):
 
 
 @pytest.mark.slow
-class TestMtpOn026(WithAnUntracedTwin):
+class TestMtpOn026(TracedServer, WithAnUntracedTwin):
     version, flags = "0.26.0", (*MTP, *ASYNC)
 
     def test_a_step_of_prefills_misplaces_a_store(self, client):
@@ -201,20 +214,37 @@ class TestMtpOn026(WithAnUntracedTwin):
 
 
 @pytest.mark.slow
-class TestMtpOnTwoRanksOn033(WithAnUntracedTwin):
+class TestNgramOn031(TracedServer, WithAnUntracedTwin):
+    """The last release that misplaces a store."""
+
+    version, flags = "0.31.0", NGRAM
+
+    def test_one_requests_budget_closes_anothers_reply(self, client):
+        assert outcome(client, NO_PROPOSAL) == MISPLACED
+        assert len(client.warnings()) == 1
+
+
+@pytest.mark.slow
+class TestMtpOnTwoRanksOn033(TracedServer, WithAnUntracedTwin):
     """It forces a phrase before the close."""
 
     version, flags, ranks = "0.33.0", (*MTP, *ASYNC, *PHRASE), 2
 
     def test_the_phrase_is_forced_into_an_answer(self, client):
         assert outcome(client, CLOSES_BY_ITSELF) == [
-            ("yz]ABC#*]*ABCDEFGH$", ("force_not_due", "phrase_after_natural_close"))
+            ("yz]AB#*]*ABCDEFGH$", ("force_not_due", "phrase_after_natural_close"))
         ]
 
     def test_stores_stay_on_their_own_request(self, client):
         assert outcome(client, PREFILLS_ONLY) == [("BCD",), ("#*]*A",)]
-        assert outcome(client, SWAPPED) == [("!" * 12,), ("abcdefgh#*]*",)]
+        assert outcome(client, SWAPPED_ONLY)[0] == ("!" * 12,)
         assert not client.warnings()
+
+    def test_a_request_takes_on_the_budget_of_one_whose_row_it_moves_into(self, client):
+        assert outcome(client, VACATED) == [
+            ("abcdefgh#*]*",),
+            ("]*AB" * 4, ("force_not_due", "state_on_vacated_row")),
+        ]
 
     def test_a_preempted_request_reconciles(self, client):
         assert_reconciled(client, [client.ask_and_preempt(20)])

@@ -9,9 +9,8 @@ import pytest
 from markertrace.analyzers.analysis import analyze
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer
-from tests.conftest import ROOT
 from tests.patches.trees import markertrace, whole_copy
-from tests.releases.environments import python_with, site_packages
+from tests.releases.environments import python_with, release_environment, site_packages
 from tests.server.client import WITNESS, Client, ask_while_preempting, assert_vllm_agrees
 
 pytestmark = [pytest.mark.slow, pytest.mark.server]
@@ -48,13 +47,7 @@ SETUPS = [
 
 @contextlib.contextmanager
 def serving(setup, site, log, traced):
-    env = {
-        "PYTHONPATH": f"{site}:{ROOT}",
-        "PYTHONDONTWRITEBYTECODE": "",
-        "VLLM_CACHE_ROOT": str(ROOT / ".cache" / "vllm" / setup.version),  # releases overwrite each other's entries
-        "VLLM_SERVER_DEV_MODE": "1",
-        "MARKERTRACE_LIVE": str(int(traced)),
-    }
+    env = release_environment(setup.version, site) | {"MARKERTRACE_LIVE": str(int(traced))}
     flags = [*WITNESS, "--tensor-parallel-size", str(setup.ranks)]
     options = {"drafts": setup.drafts, "traced": traced, "python": python_with(setup.version)}
     with CpuServer(log.with_name("model"), log, flags=flags, env=env, **options) as server:

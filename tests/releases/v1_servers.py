@@ -14,8 +14,7 @@ from markertrace.analyzers.analysis import analyze
 from markertrace.format.records import CONTINUED
 from markertrace.rehearsal import model
 from markertrace.rehearsal.server import CpuServer
-from tests.conftest import ROOT
-from tests.releases.environments import python_with
+from tests.releases.environments import python_with, release_environment
 from tests.server.client import CLOSE, WITNESS, Client, Reply, seeded_requests
 
 THINK = model.OPEN
@@ -32,16 +31,6 @@ def write_looping_model(folder):
     chain = model.alphabet()
     edges = {pair: logit for pair, logit in chain.edges.items() if pair[0] != model.TURN_END}
     return model.write_model(folder, replace(chain, edges=edges, chat_template="{{ messages[0]['content'] }}"))
-
-
-def release_environment(version, site=None):
-    """`site` holds a vLLM to use in place of the installed one."""
-    return {
-        "PYTHONPATH": ":".join(map(str, filter(None, [site, ROOT]))),
-        "PYTHONDONTWRITEBYTECODE": "",
-        "VLLM_CACHE_ROOT": str(ROOT / ".cache" / "vllm" / version),  # releases overwrite each other's entries
-        "VLLM_SERVER_DEV_MODE": "1",
-    }
 
 
 @contextlib.contextmanager

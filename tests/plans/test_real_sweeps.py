@@ -109,7 +109,9 @@ class TestOnOneServer:
         for bundle in ("hunt", "hunt-public"):
             code, printed = markertrace(*run_on(server, f"{bundle}/reproduce.toml", f"{bundle}-again"))
             assert code == 0, printed
-            assert closes_of(hit_in(f"{bundle}-again")) == closes_of(hit)
+        assert closes_of(hit_in("hunt-again")) == closes_of(hit)
+        # Its labels make the public prompt another one, on which the same seed draws other tokens.
+        assert b"Mail anon-address-1." in everything_in("hunt-public-again")
 
     def test_a_killed_sweep_sends_nothing_more(self, server):
         Path("plan.toml").write_text(PLAN.format(sweep="seeds = 12\nmax_tokens = [5]", concurrency=2))

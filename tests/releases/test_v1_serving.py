@@ -225,6 +225,17 @@ class TestNgramOn031(TracedServer, WithAnUntracedTwin):
 
 
 @pytest.mark.slow
+class TestNgramOn033(TracedServer):
+    """Its budget still counts rows wrongly, but its runner no longer takes the path where that shows."""
+
+    version, flags = "0.33.0", NGRAM
+
+    def test_each_store_lands_on_its_own_request(self, client):
+        assert outcome(client, NO_PROPOSAL) == [("BCDEFG",), ("abc]*ABCD",)]
+        assert not client.warnings()
+
+
+@pytest.mark.slow
 class TestMtpOnTwoRanksOn033(TracedServer, WithAnUntracedTwin):
     """It forces a phrase before the close."""
 

@@ -45,7 +45,8 @@ def round_numbers(until: int, most: int) -> range:
 
 
 def _telling_budgets(sample: Sample, curve: Curve, suggested: int | None) -> list[int]:
-    budgets_run = Counter(need.budget for need in sample.needs if need.budget is not None)
+    rows = (record.row for each in sample.inputs for record in each.records)
+    budgets_run = Counter(row.budget for row in rows if row.budget is not None)
     budgets = {budget for budget, _ in budgets_run.most_common(MAX_BUDGETS_RUN_SHOWN)}
     budgets |= {budget for budget in round_numbers(curve.longest, most=8) if 0 < budget < curve.longest}
     budgets.add(curve.longest)

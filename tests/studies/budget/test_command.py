@@ -61,6 +61,13 @@ def test_the_terminal_leads_with_the_answer(rows, share, words):
     assert result.exit_code == 0
 
 
+def test_every_budget_of_a_sweep_is_shown_though_each_seed_counts_once(recorded_runs, monkeypatch):
+    monkeypatch.setattr("markertrace.studies.budget.study.round_numbers", lambda until, most: [])
+    estimates = json.loads(budget(recorded_runs / "patched-sweep", "--json").stdout)["estimates"]
+
+    assert [each["budget"] for each in estimates] == [2, 5]
+
+
 def test_with_no_usable_request_all_is_null_and_it_exits_1(tmp_path):
     result = budget(RELEASED / "receipts/unknown.json", "--at", 8, "--json", "--output", tmp_path / "page.html")
 

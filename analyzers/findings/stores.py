@@ -19,7 +19,7 @@ _SPLIT_TOP_P_RELEASES = ("0.30.", "0.31.", "0.32.")
 _SPLIT_TOP_P_FIX = "Apply the split-top-p patch, or serve vLLM 0.33 or later."
 #: For each observation of a row without a store: a word for the evidence, and a clause for the message.
 _STAGE = {
-    DECLINED: ("ran", "the budget's kernel ran and declined"),
+    DECLINED: ("ran", "the budget's stage ran and declined"),
     SKIPPED: ("skipped", "the stage was skipped, as the sampler knew of no budget in the batch"),
     BYPASSED: ("bypassed", "the stage was skipped, although the sampler knew of the budget"),
     UNSEEN: ("unobserved", "no rank observed the row"),
@@ -32,17 +32,16 @@ def budget_not_applied(output: TracedOutput) -> Iterator[Finding]:
         index = next((due for due in output.due(span) if due not in output.stores), None)
         if index is None:
             continue
-        observation = output.trace.observations()[index]
-        stage, how = _STAGE[observation]
+        stage, how = _STAGE[output.trace.observations()[index]]
         spent = index - span.first
         finding = Finding(
             "budget_not_applied",
             index,
-            f"A store was due at index {index}, {spent} tokens into a budget of {budget}, but {how}.",
+            f"A store was due at index {index}, with {spent} of a budget of {budget} used, but {how}.",
             REPORT_IT,
             {"budget": budget, "reasoning_tokens": spent, "stage": stage},
         )
-        yield v1_faults.explained(finding, v1_faults.behind_missing_store(output, span, observation))
+        yield v1_faults.explained(finding, v1_faults.behind_missing_store(output, span, index))
 
 
 def force_lost(output: TracedOutput) -> Iterator[Finding]:
@@ -118,17 +117,25 @@ def force_not_due(output: TracedOutput) -> Iterator[Finding]:
     elif span is None:
         shown = "no open span"
     else:
-        shown = f"only {index - span.first} tokens of a budget of {budget}"
+        shown = f"only {index - span.first} of a budget of {budget} used"
     state = {"budget": store.budget, "last_open": store.last_open, "last_close": store.last_close}
     finding = Finding(
         "force_not_due",
         index,
-        f"The budget stored at index {index}, where the history shows {shown}. Its state held budget "
-        f"{store.budget}, the last open at position {store.last_open} and the last close at {store.last_close}.",
+        f"The budget stored at index {index}, where the history shows {shown}. Its state held {_state_of(store)}.",
         REPORT_IT,
         {"budget": budget, "state": state},
     )
     yield v1_faults.explained(finding, v1_faults.behind_undue_store(output, index, span))
+
+
+def _state_of(store: Store) -> str:
+    """A position of -1 is one that the state lacks. The V1 runner's state has neither."""
+    parts = ["no budget" if store.budget == -1 else f"budget {store.budget}"]
+    for marker, position in (("open", store.last_open), ("close", store.last_close)):
+        if position != -1:
+            parts.append(f"the last {marker} at position {position}")
+    return ", ".join(parts)
 
 
 def _first_store_not_due(output: TracedOutput) -> int | None:

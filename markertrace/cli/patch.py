@@ -75,7 +75,8 @@ def check_command(
         if target.folder is None:
             raise MarkertraceError(
                 f"--accept writes into the build, and {target.location} cannot be written to. "
-                "Install it and accept that, or pass --accept to `markertrace image build`."
+                "Check it without --accept. If it needs that, install it first, or pass --accept to "
+                "`markertrace image build`."
             )
         overlay.apply(target.folder, (), accept=True)
     result = check(target)

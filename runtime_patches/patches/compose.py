@@ -173,6 +173,6 @@ def _does_not_fit(patch: SourcePatch, found: Mapping[str, str | None]) -> Refuse
         lines.append(f"  expected  {pin.files[path].before or 'no file'}  ({', '.join(pin.releases)}{note})")
     lines.append(
         f"Use one of those, or pin the change to your build: `markertrace patch pin {patch.name} "
-        "--against BUILD --output FILE.json` (for your own patch, name its diff)."
+        f"--against BUILD --output my-{patch.name}.json` (for your own patch, name its diff)."
     )
     return Refused("\n".join(lines))

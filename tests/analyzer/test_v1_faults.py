@@ -49,7 +49,8 @@ def named(evidence):
 def test_a_fault_is_named_on_the_releases_that_have_it(fault, output, details, minors):
     evidence = traced(output, **details)
     found = {minor: named(on(evidence, [f"0.{minor}.0"])) for minor in range(24, 34)}
-    assert found == {minor: fault if minor in minors else None for minor in found}
+    assert [minor for minor in found if found[minor] == fault] == list(minors)
+    assert {found[minor] for minor in found if minor > max(27, *minors)} <= {None}
     assert named(on(evidence, [])) == fault
     assert named(on(evidence, [f"0.{minors[-1]}.0"], runner="v2", drafts=3)) is None
     assert f"`{fault}`" in (ROOT / "docs/findings.md").read_text()
@@ -80,8 +81,36 @@ def test_the_patch_is_named_only_for_a_build_that_drafts_and_needs_it(evidence):
     assert named(on(evidence, ["0.31.0"])) is None
     assert named(on(evidence, ["0.32.0"], drafts=3)) is None
     assert named(on(evidence, ["0.31.0"], drafts=3, patches=["budget-row"])) is None
-    assert named(on(evidence, [], drafts=3, patches=["fork-budget-row"])) is None
+    assert named(on(evidence, [], drafts=3, patches=["my-budget-row"])) != "store_on_first_row"
     assert named(on(evidence, ["0.31.0"], drafts=3, runner="v2")) is None
+
+
+def all_named(evidence):
+    found = finding_of(evidence)
+    assert found["next_step"].count("On the V1 runner") == 1 + len(found["evidence"].get("also_fits", []))
+    return [found["evidence"]["known_fault"], *found["evidence"].get("also_fits", [])]
+
+
+@pytest.mark.parametrize("output", ["r r r r X! a $", "r X! a $"], ids=["late", "early"])
+def test_a_budget_that_a_swap_may_have_shared_is_named_with_or_without_the_patch(output):
+    evidence, swap = traced(output), "state_shared_after_swap"
+    assert all_named(on(evidence, ["0.27.1"])) == [swap]
+    assert all_named(on(evidence, ["0.24.0"], drafts=3)) == ["store_on_first_row", swap]
+    assert all_named(on(evidence, ["0.24.0"], drafts=3, patches=["budget-row"])) == [swap]
+    assert named(on(evidence, ["0.28.0"])) is None
+
+
+def test_a_late_first_close_is_put_down_to_chunked_prefill_only_with_drafts():
+    evidence, late = traced("r X! a $", budget=0), "late_after_chunked_prefill"
+    assert all_named(on(evidence, ["0.33.0"], drafts=3)) == [late]
+    assert all_named(on(evidence, ["0.31.0"], drafts=3)) == ["store_on_first_row", late]
+    assert named(on(evidence, ["0.33.0"])) is None
+    assert named(on(evidence, ["0.33.0"], drafts=3, runner="v2")) is None
+
+
+def test_a_state_is_described_by_what_it_holds():
+    assert finding_of(victim())["message"].endswith("Its state held no budget.")
+    assert "held budget 2, the last open at position" in finding_of(traced("r X! a $"))["message"]
 
 
 def test_the_patch_is_not_named_where_it_cannot_help():

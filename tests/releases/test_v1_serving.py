@@ -66,6 +66,7 @@ class TracedServer:
     version: str
     flags = ()
     ranks = 1
+    settings = LIVE
 
     @classmethod
     def start(cls, folder, **options):
@@ -75,7 +76,7 @@ class TracedServer:
     @pytest.fixture(scope="class")
     @classmethod
     def client(cls, tmp_path_factory):
-        with cls.start(tmp_path_factory.mktemp("traced"), env=LIVE) as client:
+        with cls.start(tmp_path_factory.mktemp("traced"), env=cls.settings) as client:
             yield client
 
     @pytest.fixture(scope="class")
@@ -218,6 +219,7 @@ class TestNgramOn031(TracedServer, WithAnUntracedTwin):
     """The last release that misplaces a store."""
 
     version, flags = "0.31.0", NGRAM
+    settings = LIVE | {"MARKERTRACE_WAIVE": "sampling"}  # it has the split top-p fault too
 
     def test_one_requests_budget_closes_anothers_reply(self, client):
         assert outcome(client, NO_PROPOSAL) == MISPLACED
@@ -233,6 +235,10 @@ class TestNgramOn033(TracedServer):
     def test_each_store_lands_on_its_own_request(self, client):
         assert outcome(client, NO_PROPOSAL) == [("BCDEFG",), ("abc]*ABCD",)]
         assert not client.warnings()
+
+    def test_a_close_that_is_due_at_once_comes_late_after_a_chunked_prefill(self, client):
+        request = {"text": "." * 2 * PREFILL_CHUNK + THINK, "budget": 0, "max_tokens": 3}
+        assert outcome(client, [request]) == [("a]*A", ("budget_not_applied", "late_after_chunked_prefill"))]
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 
 from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, SAMPLED
 from markertrace.format.anvil import ANVIL
@@ -12,7 +13,7 @@ from markertrace.plans.recording.sender import Exchange
 from markertrace.plans.run.context import RunContext
 from markertrace.plans.spec.plan import PlanCase
 from markertrace.plans.spec.settings import Sweep
-from markertrace.plans.spec.trials import Trial, body_of, changes_to_saved_request, trials_of
+from markertrace.plans.spec.trials import REPLACED_MEMBERS, Trial, body_of, changes_to_saved_request, trials_of
 
 _NEEDS_IDS = (
     "marker-trace/v1 has no request ids, which a sweep, a stream and several choices need. "
@@ -39,13 +40,15 @@ async def send_cases(context: RunContext) -> None:
 def prepare(context: RunContext) -> None:
     """Refuse what this server's trace cannot show, and note where a saved request is not sent as it was saved."""
     plan = context.plan
+    changed: defaultdict[str, set[str]] = defaultdict(set)
     for trial in itertools.islice(trials_of(plan), plan.request_count // (plan.sweep or Sweep()).seed_count):
         body = body_of(plan, trial)
         if context.candidate.format == ANVIL and (plan.sweep or body["stream"] or body.get("n") not in (None, 1)):
             raise Halt("needs_request_ids", _NEEDS_IDS)
-        if changed := changes_to_saved_request(plan, trial, context.candidate.model):
-            text = f"The plan or the runner replaced these in the request of {trial.case.name}: {', '.join(changed)}."
-            context.journal.record_after(RunNote(text))
+        changed[trial.case.name].update(changes_to_saved_request(plan, trial, context.candidate.model))
+    for name, members in changed.items():
+        if members:
+            context.journal.record_after(RunNote(f"{REPLACED_MEMBERS} {name}: {', '.join(sorted(members))}."))
 
 
 async def send_trial(context: RunContext, trial: Trial) -> Exchange:

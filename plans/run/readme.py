@@ -14,6 +14,7 @@ from markertrace.bundles.manifest import Analysis
 from markertrace.plans.run.outcome import RunOutcome
 from markertrace.plans.run.reproduction import CAUTION
 from markertrace.plans.run.summary import summary
+from markertrace.plans.spec.trials import REPLACED_MEMBERS
 from markertrace.text import printable
 
 #: A command line cannot name the files of a long sweep one by one.
@@ -70,7 +71,8 @@ def _limits(outcome: RunOutcome) -> Iterator[str]:
 
 def _note_paragraphs(outcome: RunOutcome) -> Iterator[str]:
     open_checks = [check for check in outcome.checks if check.status in ("unverified", "waived")]
-    lines = [f"{check.name}, {check.status}: {check.detail}" for check in open_checks] + outcome.notes
+    lines = [f"{check.name}, {check.status}: {check.detail}" for check in open_checks]
+    lines += [note for note in outcome.notes if not note.startswith(REPLACED_MEMBERS)]  # the summary has those
     if lines:
         yield "What was not verified, and other notes:"
         yield _code_block("\n".join(map(printable, lines)))

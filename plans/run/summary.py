@@ -11,6 +11,7 @@ from markertrace.plans.run.outcome import NOT_EXERCISED, RunOutcome
 from markertrace.plans.run.sweep_result import SweepResult, is_known
 from markertrace.plans.run.sweep_summary import hunt_lines, table_lines
 from markertrace.plans.servers.restoration import Restoration
+from markertrace.plans.spec.trials import REPLACED_MEMBERS
 from markertrace.text import printable
 
 #: Of more requests than this, only those that failed are listed.
@@ -28,6 +29,7 @@ _FUNCTIONAL_TEXT = {
 
 def summary(outcome: RunOutcome) -> str:
     lines = [*_heading_lines(outcome), "", *_work_lines(outcome), *_receipt_lines(outcome), *_check_lines(outcome)]
+    lines += [note for note in outcome.notes if note.startswith(REPLACED_MEMBERS)]
     if outcome.restoration:
         lines += restoration_lines(outcome.restoration)
     return "\n".join(map(printable, lines))

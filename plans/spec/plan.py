@@ -41,7 +41,11 @@ _ADVICE = {
     "logs": f"{_AT_RUN_TIME} as --logs",
     "swap": "A site's commands go in a file of their own: give it to `markertrace run` as --swap",
     **dict.fromkeys(("n", "stream", "tools"), 'It goes in a saved body, which a case names: request = "ticket.json"'),
-    tomlfiles.A_LIST: "A list of a request's settings goes under [sweep], and `seeds` there is a count",
+    tomlfiles.A_LIST: "A list of a request's settings goes under [sweep]",
+    "sweep.budget": "Its name is `thinking_token_budget`",
+    "constants.budget": "Its name is `thinking_token_budget`",
+    "sweep.seeds": "It counts the seeds. To list them, write seed = [4, 17]",
+    "sweep.seed": "To count the seeds, write seeds = 20",
     "retries": "A request is never retried. Remove it",
 }
 

@@ -52,10 +52,21 @@ def validate(body: dict[str, Any]) -> None:
         raise ValueError(f"`n` is {shorten(json.dumps(choices))}. Give a whole number from 1")
     if "system" in body:
         raise ValueError("the chat route ignores `system`, which /v1/messages takes. Make it the first message")
+    if body.get("include_reasoning") is False and _has_a_grammar(body):
+        raise ValueError(
+            'a run must ask for the reasoning, and vLLM applies a grammar differently with "include_reasoning": false. '
+            "Remove that member, or send the request yourself and look it up with `markertrace show`"
+        )
     try:
         json.dumps(body, allow_nan=False)
     except (TypeError, ValueError):
         raise ValueError("a date, nan or inf cannot be sent as JSON. Put it in quotes") from None
+
+
+def _has_a_grammar(body: dict[str, Any]) -> bool:
+    requires_a_call = body.get("tool_choice") not in (None, "none", "auto")
+    has_a_format = body.get("response_format") not in (None, {"type": "text"})
+    return requires_a_call or has_a_format or bool(body.get("structured_outputs"))
 
 
 def _file_within(folder: Path, name: str) -> Path:

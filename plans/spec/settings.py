@@ -91,7 +91,7 @@ class Sweep(Struct, frozen=True, omit_defaults=True):
             _validate_list(key, values)
         faults = [code for code in CODES if code != POST_STOP_TAIL]
         if self.until is not None and self.until not in faults:
-            advice = tomlfiles.suggestion(self.until, faults)
+            advice = tomlfiles.suggestion(self.until, faults, cutoff=0.8)  # many codes look alike
             raise ValueError(f"`until` takes the code of a fault, and `{shorten(self.until)}` is none. {advice}")
 
     @property

@@ -45,10 +45,10 @@ def parse(content: bytes, kind: type[T], source: object, advice: Mapping[str, st
         raise MarkertraceError(f"{source}: {_reworded(error)}") from None
 
 
-def suggestion(name: str, valid: Iterable[str]) -> str:
+def suggestion(name: str, valid: Iterable[str], cutoff: float = 0.5) -> str:
     """A sentence that offers the valid name nearest to `name`, or else all of them."""
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=cutoff)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(choices)}"
 
 
@@ -56,6 +56,7 @@ def _reworded(error: Exception) -> str:
     """Turns msgspec's "Expected `int | null` - at `$.a.b`" into "a.b: Expected `int`.", as TOML has no null."""
     problem, _, location = str(error).replace(" | null", "").partition(" - at `$.")
     problem = re.sub(r"^Object missing required field `(\w+)`", r"`\1` is missing. Add it", problem)
+    problem = re.sub(r"^(Expected `str`, got `(?:int|float|bool)`)$", r"\1. Put it in quotes", problem)
     if not problem.endswith((".", "?")):
         problem += "."
     return f"{location.rstrip('`')}: {problem}" if location else problem
@@ -110,17 +111,23 @@ def _check_value(value: object, schema: inspect.Type, key: str, advice: Mapping[
 def _check_table(table: dict[str, Any], schema: inspect.StructType, key: str, advice: Mapping[str, str]) -> None:
     fields = {field.encode_name: field.type for field in schema.fields}
     for name, value in table.items():
+        place = _dotted(key, name)
         if name not in fields:
-            way_out = advice.get(name) or suggestion(name, fields)
-            raise ValueError(f"there is no key `{shorten(_dotted(key, name))}`. {way_out}")
-        if isinstance(value, list) and A_LIST in advice and not _takes_a_list(fields[name]):
-            raise ValueError(f"{_dotted(key, name)} takes one value. {advice[A_LIST]}")
-        _check_value(value, fields[name], _dotted(key, name), advice)
+            way_out = advice.get(place) or advice.get(name) or suggestion(name, fields)
+            raise ValueError(f"there is no key `{shorten(place)}`. {way_out}")
+        if A_LIST in advice:
+            _check_shape(value, fields[name], place, advice)
+        _check_value(value, fields[name], place, advice)
 
 
-def _takes_a_list(schema: inspect.Type) -> bool:
+def _check_shape(value: object, schema: inspect.Type, key: str, advice: Mapping[str, str]) -> None:
     options = schema.types if isinstance(schema, inspect.UnionType) else [schema]
-    return any(isinstance(option, inspect.ListType) for option in options)
+    takes_a_list = any(isinstance(option, inspect.ListType) for option in options)
+    if isinstance(value, list) and not takes_a_list:
+        raise ValueError(f"{key} takes one value. {advice.get(key, advice[A_LIST])}")
+    takes_only_a_list = all(isinstance(option, inspect.ListType | inspect.NoneType) for option in options)
+    if takes_only_a_list and not isinstance(value, list | dict):
+        raise ValueError(f"{key} takes a list. {advice.get(key, 'Put its values in square brackets')}")
 
 
 def _check_pattern(text: str, schema: inspect.Metadata, key: str) -> None:

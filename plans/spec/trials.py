@@ -11,6 +11,8 @@ from markertrace.plans.spec.settings import Sweep, members_of
 
 #: A response is judged by its token ids, and vLLM leaves them out unless it includes the reasoning.
 _SET_BY_THE_RUNNER = {"return_token_ids": True, "include_reasoning": True}
+#: How the note of that begins. It is shown with the result, as the request is then not quite the user's.
+REPLACED_MEMBERS = "The plan or the runner replaced these in the request of"
 
 
 @dataclass(frozen=True)

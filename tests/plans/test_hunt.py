@@ -71,6 +71,8 @@ def test_the_hunt_stops_at_its_hit_says_who_wrote_each_close_and_can_send_it_aga
     assert code == 0 and len(rig.candidate.probes) == 1, printed
     assert "choice 0, close 1, at index 3, is forced: the budget wrote it" in printed
     assert "choice 0, close 2, at index 13, is sampled: the model wrote it" in printed
+    assert "replaced these in the request of ticket: model." in printed
+    assert (rig.out / "README.md").read_text().count("replaced these") == 1
     assert [each.right_answer for each in open_source(rig.out).requests()] == [False, True]
 
     (rig.folder / "ticket.json").unlink()

@@ -13,6 +13,7 @@ from markertrace.plans.spec.trials import body_of, changes_to_saved_request, tri
 from markertrace.rehearsal.practice import DOUBTFUL_PROMPT
 
 TICKET = Path(__file__).with_name("ticket").joinpath("request.json").read_text()
+JSON_MODE = '"response_format": {"type": "json_object"}'
 PLAN = """
 name = "ticket"
 question = "Who wrote the second close?"
@@ -70,7 +71,12 @@ def test_a_case_can_be_a_chat_history(load):
         ("seeds = 2", f"top_k = {list(range(300))}", "at most 500"),
         ("seeds = 2\n\n[limits]\nrequests = 4", "seeds = 6000\n[limits]\nrequests = 12000", "24,000 choices"),
         ("seeds = 2", "seeds = 0", "sweep.seeds"),
-        ("seeds = 2", "seeds = [1, 2]", "`seeds` there is a count"),
+        ("seeds = 2", "seeds = [1, 2]", "To list them, write seed = ["),
+        ("seeds = 2", "seed = 20", "sweep.seed takes a list. To count the seeds"),
+        ("seeds = 2", "top_k = 20", "sweep.top_k takes a list. Put its values in square brackets"),
+        ("seeds = 2", "budget = [1, 2]", "Its name is `thinking_token_budget`"),
+        ("seeds = 2", 'until = "double_close"', "Choose from: answer_cut, "),
+        ('json"', 'json"\nanswer = 1591', "Put it in quotes"),
         ("seeds = 2", "seeds = 2\nseed = [1]", "Keep one"),
         ("seeds = 2", 'until = "repeated-close"', "Did you mean `repeated_close`?"),
         ("seeds = 2", 'until = "post_stop_tail"', "takes the code of a fault"),
@@ -103,6 +109,8 @@ def test_a_mistake_in_the_plan_gets_its_cause(load, old, new, words):
         ('{"prompt": "Hi"}', "/v1/chat/completions"),
         (TICKET.replace('"n": 2', '"n": "2"'), "whole number"),
         (TICKET.replace('"n": 2', '"system": "Be brief."'), "ignores `system`"),
+        (TICKET.replace('"n": 2', '"include_reasoning": false, "tool_choice": "required"'), "applies a grammar"),
+        (TICKET.replace('"n": 2', f'"include_reasoning": false, {JSON_MODE}'), "applies a grammar"),
         (TICKET.replace("brief", "br\xe8ve").encode("latin-1"), "Save it as UTF-8"),
     ],
     ids=lambda value: value[:12],

@@ -5,9 +5,23 @@ SciPy is imported only when an interval is asked for, so a replay and an image n
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
 import msgspec
 
 CONFIDENCE = 0.95
+TAIL = (1 - CONFIDENCE) / 2
+
+
+class Value(NamedTuple):
+    #: Equal for values that rest on the same luck, such as one prompt and seed under several budgets.
+    draw: Hashable
+    value: int  # 0 or 1 for a share
+
+
+Sample = Sequence[Value]
 
 
 class Share(msgspec.Struct, frozen=True):
@@ -32,6 +46,26 @@ def share_of(count: int, total: int) -> Share:
 
     low, high = binomtest(count, total).proportion_ci(CONFIDENCE, method="exact")
     return Share(count, total, count / total, float(low), float(high))
+
+
+def share_in(sample: Sample) -> Share:
+    """As `share_of`, with an interval as wide as if the values of a draw always agreed."""
+    count, total = sum(each.value for each in sample), len(sample)
+    if not total:
+        return Share(0, 0, None, None, None)
+    from scipy.stats import beta
+
+    size = effective_size(sample)
+    hits = size * count / total
+    low = beta.ppf(TAIL, hits, size - hits + 1) if count else 0
+    high = beta.isf(TAIL, hits + 1, size - hits) if count < total else 1
+    return Share(count, total, count / total, float(low), float(high))
+
+
+def effective_size(sample: Sample) -> float:
+    """Kish's: the number of draws if all are as large, and less if a few hold most values."""
+    sizes = Counter(each.draw for each in sample).values()
+    return len(sample) ** 2 / sum(size * size for size in sizes)
 
 
 def rate_ruled_out(total: int) -> float:

@@ -19,6 +19,7 @@ _SUFFIXES = (".py", ".json", ".diff", ".cu", ".css", ".jinja")
 #: These need the command line's libraries, which an image lacks.
 _NOT_IN_THE_IMAGE = (
     "__main__.py",
+    "asked.py",
     "bundles/",
     "chance.py",
     "cli/",

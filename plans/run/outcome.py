@@ -11,6 +11,7 @@ import msgspec
 from markertrace.analyzers.receipts.entry import Entry
 from markertrace.analyzers.verdicts.codes import RECONCILED, UNKNOWN
 from markertrace.bundles.replay import Verdicts
+from markertrace.plans.api.client import json_object
 from markertrace.plans.qualification.results import Qualification
 from markertrace.plans.recording.events import (
     AnswerChecked,
@@ -28,7 +29,7 @@ from markertrace.plans.recording.events import (
 )
 from markertrace.plans.recording.journal import Journal
 from markertrace.plans.run.judged import RecordedChoice, RequestOutcome, recorded_choices
-from markertrace.plans.run.sweep_result import SweepResult, sweep_result
+from markertrace.plans.run.sweep_result import SweepResult, draws_of, sweep_result
 from markertrace.plans.servers.restoration import Restoration
 from markertrace.plans.spec.plan import Plan
 
@@ -111,7 +112,11 @@ def _sweep_of(plan: Plan, journal: Journal, requests: list[RequestOutcome]) -> S
     if plan.sweep is None:
         return None
     started = journal.first(SweepStarted)
-    return sweep_result(started.requests if started else plan.request_count, plan.sweep.until, requests)
+    draws = {
+        sending.name: draws_of(sending.name, json_object(journal.read_file(sending.file)))
+        for sending in journal.events_of(Sending)
+    }
+    return sweep_result(started.requests if started else plan.request_count, plan.sweep.until, requests, draws)
 
 
 def _work_succeeded(plan: Plan, verdicts: Verdicts | None, qualification: Qualification | None) -> bool:

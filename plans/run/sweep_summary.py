@@ -14,6 +14,7 @@ from markertrace.plans.run.sweep_result import Hunt, SettingRow, SweepResult
 from markertrace.text import shorten
 
 _WRITERS: dict[str, str] = {FORCED: "forced: the budget wrote it", SAMPLED: "sampled: the model wrote it"}
+_ONE_TRY = "Requests with one prompt count once if they share a seed, or are at temperature 0."
 _HEADINGS = ("case", "setting", "requests", "unknown", "forced", "findings", "right answers")
 
 
@@ -27,10 +28,9 @@ def hunt_lines(sweep: SweepResult, requests: Sequence[RequestOutcome]) -> Iterat
         yield f"Unknown whether it reproduces: no request could be judged for {hunt.finding}."
     else:
         yield f"Not reproduced: 0 of {sweep.known:,} requests had {hunt.finding}."
-        yield (
-            f"  With {CONFIDENCE:.0%} confidence that rules out a rate above {percent(hunt.rate_ruled_out)}, "
-            "if they were independent tries."
-        )
+        yield f"  With {CONFIDENCE:.0%} confidence that rules out a rate above {percent(hunt.rate_ruled_out)}."
+        if hunt.independent_tries != sweep.known:
+            yield f"  Independent tries among them: {hunt.independent_tries:,}. {_ONE_TRY}"
         if sweep.unknown:
             yield f"  Not counted, as they are unknown and may have had it: {sweep.unknown:,}."
 
@@ -92,12 +92,12 @@ def _aligned(lines: list[tuple[str, ...]]) -> Iterator[str]:
 
 
 def _caveats(sweep: SweepResult, requests: Sequence[RequestOutcome]) -> Iterator[str]:
-    yield f"Brackets hold {CONFIDENCE:.0%} intervals, for independent tries. At temperature 0, seeds are no such tries."
+    yield f"Brackets hold {CONFIDENCE:.0%} intervals. {_ONE_TRY}"
     if sweep.unknown:
         yield "An unknown request is left out of the forced share, and out of the share of any finding that it lacks."
     if sweep.hit and sweep.sent < sweep.planned:
         yield "The sweep stopped at its first hit, which overstates that finding's rate. Remove `until` to measure it."
     if sweep.hunt and not sweep.hit and len(sweep.rows) > 1:
-        yield "The rate ruled out is over all rows, and they share their seeds. One row alone rules out less."
+        yield "The rate ruled out is over all rows. One row alone may rule out less."
     if any(len(request.judged) > 1 for request in requests):
         yield "A request counts once, whatever its `n`. Choice i has the seed plus i, so near seeds share choices."

@@ -10,6 +10,8 @@ import pytest
 
 from markertrace.format import records
 from markertrace.plans.recording import progress
+from markertrace.plans.run.judged import RecordedChoice, RequestOutcome
+from markertrace.plans.run.sweep_result import draws_of, sweep_result
 from tests.plans.rig import markertrace, run_readme_commands
 from tests.plans.standin import demo_exchange
 
@@ -78,9 +80,30 @@ def test_each_setting_gets_each_seed_and_a_row_with_intervals(rig, monkeypatch, 
     assert (counts(roomy["forced"]), counts(roomy["right_answers"])) == ((0, 3), (3, 3))
     assert "3 of 3, 100% (29% to 100%)" in printed
     assert "Not reproduced: 0 of 6 requests had repeated_close." in printed
-    assert rig.outcome["sweep"]["hunt"]["rate_ruled_out"] == pytest.approx(1 - 0.05 ** (1 / 6))
+    assert "Independent tries among them: 3." in printed
+    assert rig.outcome["sweep"]["hunt"]["rate_ruled_out"] == pytest.approx(1 - 0.05 ** (1 / 3))
     assert "5 of 6 requests done" in capfd.readouterr().err
     assert not (rig.out / "reproduce.toml").exists()
+
+
+def test_seeds_at_temperature_0_are_one_try(rig):
+    rig.edit("plan.toml", "max_tokens = 64", "max_tokens = 64\ntemperature = 0")
+    code, printed = rig.attach()
+
+    assert code == 0 and "3 of 3, 100% (2.5% to 100%)" in printed
+    assert "rules out a rate above 95%" in printed
+
+
+@pytest.mark.parametrize(
+    ("members", "tries"), [({}, 6), ({"n": 2}, 3), ({"n": 6}, 1), ({"top_k": 1}, 1), ({"seed": -1, "n": 2}, 6)]
+)
+def test_requests_whose_choices_share_a_seed_are_not_independent(members, tries):
+    known = [RecordedChoice(status="reconciled", closes=[], reasons=[])]
+    requests = [RequestOutcome(f"seed-{seed}", None, None, known) for seed in range(6)]
+    bodies = {f"seed-{seed}": {"messages": ["Think."], "seed": seed} | members for seed in range(6)}
+    draws = {name: draws_of(name, body) for name, body in bodies.items()}
+
+    assert sweep_result(6, "repeated_close", requests, draws).hunt.independent_tries == tries
 
 
 def test_an_unknown_request_is_not_one_that_did_not_reproduce(rig):
@@ -89,7 +112,7 @@ def test_an_unknown_request_is_not_one_that_did_not_reproduce(rig):
 
     assert code == 1 and "Not reproduced: 0 of 4 requests" in printed and "may have had it: 2" in printed
     assert "think.1.seed-1: " in printed and "The log has no record with its id" in printed
-    assert rig.outcome["sweep"]["hunt"]["rate_ruled_out"] == pytest.approx(1 - 0.05 ** (1 / 4))
+    assert rig.outcome["sweep"]["hunt"]["rate_ruled_out"] == pytest.approx(1 - 0.05 ** (1 / 2))
     rows = rig.outcome["sweep"]["rows"]
     assert [(row["unknown"], row["forced"]["total"]) for row in rows] == [(1, 2), (1, 2)]
 

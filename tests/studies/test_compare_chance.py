@@ -6,9 +6,8 @@ import random
 import pytest
 from scipy import stats
 
-from markertrace.chance import share_of
+from markertrace.chance import Value, share_in, share_of
 from markertrace.studies.compare import inference
-from markertrace.studies.compare.inference import Value
 from markertrace.studies.compare.measures import LEVEL, Basis, measure_all
 from markertrace.studies.compare.sides import Observation
 
@@ -79,7 +78,7 @@ def independent(values):
 
 
 def test_independent_values_get_the_textbook_figures():
-    share, exact = inference.share_in(independent([1] * 7 + [0] * 25)), share_of(7, 32)
+    share, exact = share_in(independent([1] * 7 + [0] * 25)), share_of(7, 32)
     assert (share.low, share.high) == pytest.approx((exact.low, exact.high))
     lengths = range(0, 300, 10)
     median = inference.median_in(independent(lengths))
@@ -90,5 +89,5 @@ def test_independent_values_get_the_textbook_figures():
 
 def test_sending_the_same_draws_again_narrows_nothing():
     once = independent([1] * 7 + [0] * 25)
-    assert inference.share_in(once * 20).low == pytest.approx(inference.share_in(once).low)
+    assert share_in(once * 20).low == pytest.approx(share_in(once).low)
     assert inference.paired_test(once * 20) == inference.paired_test(once)

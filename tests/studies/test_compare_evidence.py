@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from markertrace.studies.compare.asked import asked_in
+from markertrace.asked import asked_in
 from tests.released.rig import BUNDLES, STORED, markertrace, read_json
 from tests.report.pages import requests
 from tests.studies.comparing import (

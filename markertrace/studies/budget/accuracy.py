@@ -20,7 +20,8 @@ class Accuracy(NamedTuple):
 def accuracy_by_budget(records: Iterable[Record]) -> list[Accuracy]:
     """An answer needs no verdict, so requests that the curve leaves out count here. No budget comes last."""
     groups: defaultdict[int | None, dict[object, Asked]] = defaultdict(dict)
-    for number, record in enumerate(records):
+    roomiest_first = sorted(records, key=lambda record: record.room, reverse=True)
+    for number, record in enumerate(roomiest_first):
         asked = record.asked
         if asked and asked.right_answer is not None:
             budget = asked.budget if is_unknown(record.row) else record.row.budget

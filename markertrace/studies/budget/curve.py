@@ -16,9 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from markertrace.chance import CONFIDENCE
+from markertrace.chance import TAIL
 
-_TAIL = (1 - CONFIDENCE) / 2
 Numbers = NDArray[np.float64]
 
 
@@ -92,7 +91,7 @@ class Curve:
     def _high(self, budgets: Numbers) -> Numbers:
         steps_passed = np.searchsorted(self._steps, budgets, side="right")
         high, known = np.ones(len(budgets)), steps_passed > 0
-        high[known] = _quantile(1 - _TAIL, self._mean[steps_passed[known]], self._spread[steps_passed[known]])
+        high[known] = _quantile(1 - TAIL, self._mean[steps_passed[known]], self._spread[steps_passed[known]])
         return high
 
     def _low(self, budgets: Numbers) -> Numbers:
@@ -101,13 +100,13 @@ class Curve:
         low, known = np.zeros(len(budgets)), went_on > 0
         steps_passed = np.searchsorted(self._steps, budgets[known], side="right")
         mean, spread = _beta_moments(went_on[known], 1)
-        low[known] = _quantile(_TAIL, self._mean[steps_passed] * mean, self._spread[steps_passed] + spread)
+        low[known] = _quantile(TAIL, self._mean[steps_passed] * mean, self._spread[steps_passed] + spread)
         return low
 
 
 def requests_needed(forced_share: float) -> int:
     """The fewest that can bring the upper bound down to `forced_share`, which takes none of them forced."""
-    return math.ceil(math.log(_TAIL) / math.log1p(-forced_share))
+    return math.ceil(math.log(TAIL) / math.log1p(-forced_share))
 
 
 def _beta_moments(a: Numbers, b: NDArray[np.intp] | int) -> tuple[Numbers, Numbers]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,15 @@ from typing import Any, NamedTuple
 
 from markertrace.analyzers.inputs.sources import expand
 from markertrace.analyzers.receipts.receipt import row_of
+from markertrace.asked import asked_in
 from markertrace.report.schema import ServerSummary
 from markertrace.studies.budget.rows import Row, as_row, holds_rows, read_rows
 from markertrace.studies.sources import Source, StudiedRequest, open_source
 
 _BUDGET_FIELD = "thinking_token_budget"
+_CAP_FIELDS = ("max_completion_tokens", "max_tokens")  # vLLM prefers the first
+#: They cut the reasoning short or shape the reply, and change no token before that.
+_OF_NO_EFFECT_ON_TOKENS = {_BUDGET_FIELD, *_CAP_FIELDS, "stop", "n", "stream", "logprobs", "top_logprobs"}
 
 
 class Build(NamedTuple):
@@ -31,8 +36,9 @@ class Asked(NamedTuple):
     """What only a bundle knows of a request."""
 
     budget: int | None
+    cap: int | None
     question: bytes  # a digest of the prompt
-    #: A digest that requests share if nothing but their budgets can make them differ. None if they sample freely.
+    #: A digest that requests share if they can differ only in where they are cut. None if they sample freely.
     draw: bytes | None
     right_answer: bool | None
 
@@ -43,6 +49,13 @@ class Record:
     input_number: int
     build: Build
     asked: Asked | None = None
+
+    @property
+    def room(self) -> tuple[float, float]:
+        """How far its reasoning could go, and how far its whole reply."""
+        budget = math.inf if self.row.budget is None else self.row.budget
+        cap = (self.asked and self.asked.cap) or math.inf
+        return min(budget, cap), cap
 
 
 @dataclass(frozen=True)
@@ -93,17 +106,25 @@ def _asked(request: StudiedRequest, build: Build) -> Asked | None:
     if request.exchange is None:
         return None
     body = request.exchange.request_body()
-    budget = body.pop(_BUDGET_FIELD, None)
-    is_greedy = body.get("temperature") == 0
-    if is_greedy:
-        body.pop("seed", None)
-    is_repeatable = is_greedy or body.get("seed") is not None
     return Asked(
-        budget=budget if isinstance(budget, int) and budget >= 0 else None,
+        budget=_count_or_none(body.get(_BUDGET_FIELD)),
+        cap=_count_or_none(next(filter(None, map(body.get, _CAP_FIELDS)), None)),
         question=_digest([body.get("messages"), body.get("prompt")]),
-        draw=_digest([body, request.entry.choice, build.model]) if is_repeatable else None,
+        draw=_draw(body, request.entry.choice, build),
         right_answer=request.right_answer,
     )
+
+
+def _draw(body: dict[str, Any], choice: int, build: Build) -> bytes | None:
+    asked = asked_in(body)
+    if asked is None or (luck := asked.draw(choice)) is None:
+        return None
+    settings = [(key, value) for key, value in asked.settings if key not in _OF_NO_EFFECT_ON_TOKENS]
+    return _digest([luck, settings, build.model])
+
+
+def _count_or_none(value: object) -> int | None:
+    return value if isinstance(value, int) and value >= 0 else None
 
 
 def _digest(value: Any) -> bytes:

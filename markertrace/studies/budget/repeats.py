@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -47,19 +46,15 @@ def distinct_requests(records: Iterable[Record]) -> list[Record]:
 
 
 def distinct_draws(records: Sequence[Record]) -> list[Record]:
-    """One prompt and seed gives the same reasoning under every budget, so only the largest budget's request is kept."""
+    """One prompt and seed gives the same reasoning under every budget and cap, so only the roomiest request is kept."""
     free: list[Record] = []
     repeatable: dict[bytes, Record] = {}
-    for record in sorted(records, key=_room, reverse=True):
+    for record in sorted(records, key=lambda record: record.room, reverse=True):
         if record.asked and record.asked.draw:
             repeatable.setdefault(record.asked.draw, record)
         else:
             free.append(record)
     return [*free, *repeatable.values()]
-
-
-def _room(record: Record) -> float:
-    return math.inf if record.row.budget is None else record.row.budget
 
 
 def _best_first(record: Record) -> tuple[int, bool, bool, bool, bool]:

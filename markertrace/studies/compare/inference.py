@@ -8,24 +8,14 @@ from __future__ import annotations
 
 import statistics
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from msgspec import Struct
 from scipy import stats
 
-from markertrace.chance import CONFIDENCE, Share
-
-TAIL = (1 - CONFIDENCE) / 2
-
-
-class Value(NamedTuple):
-    draw: Hashable
-    value: int  # 0 or 1 for a share
-
-
-Sample = Sequence[Value]
+from markertrace.chance import TAIL, Sample, effective_size
 
 
 class Median(Struct):
@@ -52,24 +42,12 @@ class Test(NamedTuple):
     varies: bool
 
 
-def share_in(sample: Sample) -> Share:
-    """Clopper and Pearson's interval, at the sample's effective size."""
-    count, total = sum(each.value for each in sample), len(sample)
-    if not total:
-        return Share(0, 0, None, None, None)
-    size = _effective_size(sample)
-    hits = size * count / total
-    low = stats.beta.ppf(TAIL, hits, size - hits + 1) if count else 0
-    high = stats.beta.isf(TAIL, hits + 1, size - hits) if count < total else 1
-    return Share(count, total, count / total, float(low), float(high))
-
-
 def median_in(sample: Sample) -> Median:
     """The interval lies between two of the values, and assumes nothing about their distribution."""
     values = sorted(each.value for each in sample)
     if not values:
         return Median(0, None, None, None)
-    size = int(_effective_size(sample))
+    size = int(effective_size(sample))
     rank = int(stats.binom.ppf(TAIL, size, 0.5))
     if not rank:
         return Median(len(values), statistics.median(values), None, None)
@@ -106,12 +84,6 @@ def unpaired_test(a: Sample, b: Sample) -> Test:
 def _most_even_cut(ordered: list[float]) -> float:
     """The value that has most nearly half of them below it. It ignores the sides, which keeps the test exact."""
     return min(dict.fromkeys(ordered), key=lambda value: abs(2 * bisect_left(ordered, value) - len(ordered)))
-
-
-def _effective_size(sample: Sample) -> float:
-    """Kish's: the number of draws if all are as large, and less if a few hold most values."""
-    sizes = Counter(each.draw for each in sample).values()
-    return len(sample) ** 2 / sum(size * size for size in sizes)
 
 
 def _means_of_draws(sample: Sample) -> list[float]:

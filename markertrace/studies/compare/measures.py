@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from markertrace.chance import Share
+from markertrace.chance import Share, Value, share_in
 from markertrace.studies.compare import inference
-from markertrace.studies.compare.inference import Median, Test, Value
+from markertrace.studies.compare.inference import Median, Test
 from markertrace.studies.compare.sides import Observation
 
 #: The most that the chance may be of any row differing, if A and B are samples of one distribution.
@@ -79,7 +79,7 @@ def _traits(observations: Sequence[Observation]) -> list[_Trait]:
 
 def _measure(trait: _Trait, basis: Basis) -> tuple[Measure, Test | None]:
     in_a, in_b = _sample(trait, basis.a), _sample(trait, basis.b)
-    summarise = inference.median_in if trait.name == LENGTH else inference.share_in
+    summarise = inference.median_in if trait.name == LENGTH else share_in
     measure = Measure(trait.name, trait.is_finding, summarise(in_a), summarise(in_b))
     if not basis.is_paired:
         return measure, inference.unpaired_test(in_a, in_b) if in_a and in_b else None

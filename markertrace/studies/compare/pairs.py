@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from markertrace.analyzers.verdicts.codes import Code
+from markertrace.asked import Sampling
 from markertrace.report.outcomes import RequestOutcome
-from markertrace.studies.compare.asked import Sampling
 from markertrace.studies.compare.sides import Observation, Side
 
 CONTEXT_TOKENS = 4

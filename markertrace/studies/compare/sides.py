@@ -8,11 +8,11 @@ from pathlib import Path
 
 from markertrace.analyzers.findings.finding import CODES, NEED_A_RESPONSE, NEED_THE_REQUEST
 from markertrace.analyzers.verdicts.codes import NOT_RECONCILED, Code
+from markertrace.asked import Asked, asked_in
 from markertrace.format.header import MARKERS_ONLY
 from markertrace.format.masking import HIDDEN
 from markertrace.report.outcomes import RequestOutcome, is_unfinished, outcome_of
 from markertrace.report.schema import ReceiptDocument
-from markertrace.studies.compare.asked import Asked, asked_in
 from markertrace.studies.sources import Exchange, Source, StudiedRequest, open_source
 
 _NEEDS_LOGITS = "force_against_grammar"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from markertrace.studies.compare.asked import DIGEST_PREFIX, PROMPT_KEYS
+from markertrace.asked import DIGEST_PREFIX, PROMPT_KEYS
 from markertrace.studies.compare.sides import Side
 from markertrace.studies.compare.wording import listing
 

@@ -8,6 +8,7 @@ import pytest
 from markertrace.errors import MarkertraceError
 from markertrace.studies.budget import wording
 from markertrace.studies.budget.curve import Need
+from markertrace.studies.budget.inputs import Build, _draw
 from markertrace.studies.budget.needs import LeftOut
 from markertrace.studies.budget.sample import gather
 from tests.report.pages import requests
@@ -178,6 +179,32 @@ def test_one_prompt_and_seed_is_one_draw_but_its_answers_count_at_each_budget():
         (26, 1, 1),
         (40, 1, 1),
     ]
+
+
+def test_choices_that_share_a_seed_are_one_draw(recorded_runs):
+    """Eight seeds, each with two choices and two budgets. The second choice of seed 7 draws with seed 8."""
+    sample = gather([recorded_runs / "patched-sweep"])
+
+    assert (len(sample.needs), sample.same_draw) == (9, 23)
+    assert {need.budget for need in sample.needs} == {5}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_one_draw"),
+    [
+        ({"max_tokens": 10}, {"max_completion_tokens": 99, "stream": True}, True),
+        ({"user": "customer-4711"}, {"user": "anon-user-1"}, True),
+        ({"temperature": 0}, {"temperature": 0, "seed": 2}, True),
+        ({"temperature": 0.5}, {"temperature": 1}, False),
+        ({}, {"seed": 2}, False),
+        ({"seed": -1}, {"seed": -1}, False),
+    ],
+)
+def test_only_what_can_change_the_tokens_makes_another_draw(first, second, is_one_draw):
+    body = {"messages": ["Think."], "seed": 1}
+    draw, other = (_draw(body | members, 0, Build()) for members in (first, second))
+
+    assert (draw is not None and draw == other) == is_one_draw
 
 
 def test_pooled_models_and_builds_are_named(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
 #: Greedy and seeded requests should give the same tokens again. A bare receipt does not show which a request is.
@@ -23,7 +24,12 @@ class Asked(NamedTuple):
     seed: int | None
     sampling: Sampling
 
-    def draw(self, choice: int) -> object | None:
+    @property
+    def choices(self) -> int:
+        count = dict(self.settings).get("n", "")
+        return int(count) if count.isdigit() else 1
+
+    def draw(self, choice: int) -> Hashable | None:
         """Equal for outputs that rest on the same luck, and None for one that has its own."""
         prompt = tuple(value for key, value in self.settings if key in PROMPT_KEYS)
         if self.sampling == "greedy":

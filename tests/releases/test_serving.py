@@ -194,6 +194,7 @@ def test_a_server_whose_sleep_would_wipe_the_markers_warns(installed):
     python, site = installed("0.33.0")
     patch(site)
     # vLLM has no sleep mode on a CPU, so this server can take the flag but cannot sleep. test_sleep.py does that.
-    edit(site / "vllm/config/model.py", "if not current_platform.is_sleep_mode_available():", "if False:")
+    signature = "def is_sleep_mode_available(self) -> bool:"
+    edit(site / "vllm/platforms/interface.py", signature, f"{signature}\n        return True")
     with server(python, site, flags=["--enable-sleep-mode"]):
         assert Path("server.log").read_text().count(f"markertrace: {SLEEP_WARNING}") == 1

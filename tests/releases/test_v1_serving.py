@@ -67,6 +67,7 @@ class TracedServer:
     flags = ()
     ranks = 1
     settings = LIVE
+    least_forced = 10
 
     @classmethod
     def start(cls, folder, **options):
@@ -87,7 +88,7 @@ class TracedServer:
     def test_mixed_requests_reconcile_and_agree_with_vllms_own_logits(self, client, mixed):
         entries = assert_reconciled(client, mixed)
         verdicts = [close["verdict"] for entry in entries for close in entry["closes"]]
-        assert verdicts.count("forced") >= 10
+        assert verdicts.count("forced") >= self.least_forced
         assert verdicts.count("sampled") >= 3
         assert {len(entry["output"]["ranks"]) for entry in entries} == {self.ranks}
 
@@ -220,6 +221,7 @@ class TestNgramOn031(TracedServer, WithAnUntracedTwin):
 
     version, flags = "0.31.0", NGRAM
     settings = LIVE | {"MARKERTRACE_WAIVE": "sampling"}  # it has the split top-p fault too
+    least_forced = 5  # as that fault loses the forces of requests with top-p
 
     def test_one_requests_budget_closes_anothers_reply(self, client):
         assert outcome(client, NO_PROPOSAL) == MISPLACED
@@ -238,7 +240,8 @@ class TestNgramOn033(TracedServer):
 
     def test_a_close_that_is_due_at_once_comes_late_after_a_chunked_prefill(self, client):
         request = {"text": "." * 2 * PREFILL_CHUNK + THINK, "budget": 0, "max_tokens": 3}
-        assert outcome(client, [request]) == [("a]*A", ("budget_not_applied", "late_after_chunked_prefill"))]
+        _, late = outcome(client, [NO_PROPOSAL[0], request])  # a request that is alone is not chunked
+        assert late == ("a]*A", ("budget_not_applied", "late_after_chunked_prefill"))
 
 
 @pytest.mark.slow

@@ -49,8 +49,8 @@ def named(evidence):
 def test_a_fault_is_named_on_the_releases_that_have_it(fault, output, details, minors):
     evidence = traced(output, **details)
     found = {minor: named(on(evidence, [f"0.{minor}.0"])) for minor in range(24, 34)}
-    assert [minor for minor in found if found[minor] == fault] == list(minors)
-    assert {found[minor] for minor in found if minor > max(27, *minors)} <= {None}
+    otherwise = {minor: "state_shared_after_swap" if minor <= 27 else None for minor in found}
+    assert found == otherwise | dict.fromkeys(minors, fault)
     assert named(on(evidence, [])) == fault
     assert named(on(evidence, [f"0.{minors[-1]}.0"], runner="v2", drafts=3)) is None
     assert f"`{fault}`" in (ROOT / "docs/findings.md").read_text()
@@ -81,7 +81,8 @@ def test_the_patch_is_named_only_for_a_build_that_drafts_and_needs_it(evidence):
     assert named(on(evidence, ["0.31.0"])) is None
     assert named(on(evidence, ["0.32.0"], drafts=3)) is None
     assert named(on(evidence, ["0.31.0"], drafts=3, patches=["budget-row"])) is None
-    assert named(on(evidence, [], drafts=3, patches=["my-budget-row"])) != "store_on_first_row"
+    otherwise = None if evidence.entry()["budget"] is None else "state_shared_after_swap"
+    assert named(on(evidence, [], drafts=3, patches=["my-budget-row"])) == otherwise
     assert named(on(evidence, ["0.31.0"], drafts=3, runner="v2")) is None
 
 

@@ -5,13 +5,12 @@ python -m benchmarks.lookup [folder] [stdout] [kubernetes]
 
 import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.figures import machine, show
+from benchmarks.figures import children_seconds, machine, show
 from markertrace.format import records
 from markertrace.runtime_patches.tracer.log import HEADER_EVERY_BYTES
 from tests.traces import IDS, Story, compact, header, parsed, prefix_of, traced
@@ -81,11 +80,6 @@ def stdout(place, prefix=b""):
 def kubernetes(place):
     """A node's own file, whose carrier can cut lines, so that every line is read."""
     return stdout(place, b"2026-10-06T00:17:09.669794202Z stdout F ")
-
-
-def children_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def seconds(command, exit_code):

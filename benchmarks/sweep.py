@@ -5,7 +5,6 @@ python -m benchmarks.sweep [file] [router] [command]
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.figures import machine, show
+from benchmarks.figures import children_seconds, machine, show
 from markertrace.format import records
 from tests.plans.standin import DEMO, StandIn, recorded
 
@@ -72,11 +71,6 @@ class Replayer:
         renamed = (record._replace(request=response_id, serial=self._serial) for record in trace)
         self._server.append(b"".join(map(records.Record.line, renamed)))
         handler.reply(response | {"id": response_id})
-
-
-def children_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def run_sweep(layout, requests, folder):

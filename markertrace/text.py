@@ -1,4 +1,6 @@
-"""Keeps other people's text inert on a terminal."""
+"""Fits text to a terminal, and keeps other people's text inert there."""
+
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str, *, lines: bool = False) -> str:
@@ -10,3 +12,10 @@ def printable(text: str, *, lines: bool = False) -> str:
 
 def shorten(text: str, limit: int = 120) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
+    """A line for each row, with the cells in columns."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -13,6 +13,8 @@ MAX_NAME = 96
 ID_PREFIXES = ("chatcmpl-", "cmpl-", "generate-tokens-", "resp_")
 #: A name that is spelled as a digest cannot be taken apart, so it is looked for among this many choices.
 CHOICES_TRIED = 128
+#: A run keeps, and publishing renames, the names of at least so many choices, as a failed reply shows no count.
+MIN_CHOICES = 16
 _SAMPLE_NUMBER = re.compile(r"[0-9]+_(.+)")
 _PROMPT_OR_TURN_NUMBER = re.compile(r"(cmpl-.+)-[0-9]+|(.*[^0-9].*)_[0-9]+")
 _PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.:/")

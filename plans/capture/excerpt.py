@@ -9,13 +9,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from markertrace.format import pieces, records
-from markertrace.format.names import all_worker_names
+from markertrace.format.names import MIN_CHOICES, all_worker_names
 from markertrace.format.records import Record
 from markertrace.plans.capture.anvil_excerpt import AnvilExcerpt
 from markertrace.plans.capture.unclaimed import Unclaimed
 
-#: A request that failed does not show how many choices it had, so names are made for at least so many.
-MIN_CHOICES = 16
 _SAMPLE_NUMBER = re.compile(r"^[0-9]+_")
 _PROMPT_OR_TURN_NUMBER = re.compile(r"[-_][0-9]+$")
 

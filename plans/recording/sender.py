@@ -43,7 +43,7 @@ class Sender:
         self._limits = limits
         self._window = Deadline(limits.window_s)
         self._slots = asyncio.Semaphore(limits.concurrency)
-        self._count = len(journal.events_of(Sending))
+        self._count = journal.count(Sending)
 
     async def send(self, name: str, body: Mapping[str, Any], path: str = CHAT, trial: Trial | None = None) -> Exchange:
         """A request that fails is returned like any other. One that the limits forbid raises Halt."""

@@ -73,7 +73,7 @@ class _Recovery:
         journal.release_space()
         self._record_the_kill()
         if swap:
-            self._keep_if_changed(swap, f"{layout.SWAPS}/{len(journal.events_of(RunStopped))}.toml")
+            self._keep_if_changed(swap, f"{layout.SWAPS}/{journal.count(RunStopped)}.toml")
 
         # A command under way must end before the restoration. The CPU server is ended after its log has been read.
         orphans = journal.events_of(ProcessStarted) if site else []

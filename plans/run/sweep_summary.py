@@ -11,7 +11,7 @@ from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED
 from markertrace.chance import CONFIDENCE, percent
 from markertrace.plans.run.judged import RecordedClose, RequestOutcome
 from markertrace.plans.run.sweep_result import Hunt, SettingRow, SweepResult
-from markertrace.text import shorten
+from markertrace.text import aligned, shorten
 
 _WRITERS: dict[str, str] = {FORCED: "forced: the budget wrote it", SAMPLED: "sampled: the model wrote it"}
 _ONE_TRY = "Requests with one prompt count once if they share a seed, or are at temperature 0."
@@ -36,7 +36,7 @@ def hunt_lines(sweep: SweepResult, requests: Sequence[RequestOutcome]) -> Iterat
 
 
 def _hit_lines(hunt: Hunt, hit: RequestOutcome) -> Iterator[str]:
-    settings = f" ({describe_settings(hit.settings)})" if hit.settings else ""
+    settings = f" ({_describe_settings(hit.settings)})" if hit.settings else ""
     yield f"Reproduced: {hit.name}{settings} has {hunt.finding}."
     for number, choice in enumerate(hit.judged):
         findings = [finding for finding in choice.findings if finding.code == hunt.finding]
@@ -54,7 +54,7 @@ def _who_wrote(close: RecordedClose) -> str:
     return f"close {close.ordinal}, at index {close.index}, is {_WRITERS.get(close.verdict, close.verdict)}"
 
 
-def describe_settings(settings: Mapping[str, Any]) -> str:
+def _describe_settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} = {shorten(json.dumps(value), 60)}" for key, value in settings.items())
 
 
@@ -62,7 +62,8 @@ def table_lines(sweep: SweepResult, requests: Sequence[RequestOutcome]) -> Itera
     if not sweep.rows:
         return
     yield ""
-    yield from _aligned([_HEADINGS, *(line for row in sweep.rows for line in _row_lines(row))])
+    rows = [_HEADINGS, *(line for row in sweep.rows for line in _row_lines(row))]
+    yield from (f"  {line}" for line in aligned(_without_empty_columns(rows)))
     yield ""
     yield from _caveats(sweep, requests)
     yield ""
@@ -73,7 +74,7 @@ def _row_lines(row: SettingRow) -> Iterator[tuple[str, ...]]:
     none_found = "none" if row.requests > row.unknown else "-"
     return zip_longest(
         [row.case],
-        [describe_settings({key: value}) for key, value in row.settings.items()],
+        [_describe_settings({key: value}) for key, value in row.settings.items()],
         [str(row.requests)],
         [str(row.unknown)],
         [str(row.forced)],
@@ -83,12 +84,10 @@ def _row_lines(row: SettingRow) -> Iterator[tuple[str, ...]]:
     )
 
 
-def _aligned(lines: list[tuple[str, ...]]) -> Iterator[str]:
-    """A column with nothing in it is left out."""
-    columns = [column for column in zip(*lines, strict=True) if set(column[1:]) - {"", "-"}]
-    widths = [max(map(len, column)) for column in columns]
-    for cells in zip(*columns, strict=True):
-        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
+def _without_empty_columns(rows: list[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:
+    """The first row has the headings."""
+    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) - {"", "-"}]
+    return zip(*columns, strict=True)
 
 
 def _caveats(sweep: SweepResult, requests: Sequence[RequestOutcome]) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from markertrace import strict_json
 from markertrace.errors import MarkertraceError
 from markertrace.files import indented_json, read_limited
+from markertrace.plans.spec.settings import require_sendable
 from markertrace.text import shorten
 
 _ONLY_CHAT = "Give the body of a request to /v1/chat/completions"
@@ -57,10 +58,7 @@ def validate(body: dict[str, Any]) -> None:
             'a run must ask for the reasoning, and vLLM applies a grammar differently with "include_reasoning": false. '
             "Remove that member, or send the request yourself and look it up with `markertrace show`"
         )
-    try:
-        json.dumps(body, allow_nan=False)
-    except (TypeError, ValueError):
-        raise ValueError("a date, nan or inf cannot be sent as JSON. Put it in quotes") from None
+    require_sendable(body)
 
 
 def _has_a_grammar(body: dict[str, Any]) -> bool:

@@ -52,10 +52,7 @@ class RequestSettings(Struct, frozen=True, omit_defaults=True):
         reserved = {"model", "messages", "stream", "n", *self.__struct_fields__}
         if taken := reserved.intersection(self.extra or {}):
             raise ValueError(f"`{min(taken)}` cannot go under extra: the plan or the runner sets it. Take it out")
-        try:
-            json.dumps([self.extra, self.chat_template_kwargs], allow_nan=False)
-        except (TypeError, ValueError):
-            raise ValueError("a date, nan or inf cannot be sent as JSON. Put it in quotes") from None
+        require_sendable([self.extra, self.chat_template_kwargs])
 
     def members(self) -> dict[str, Any]:
         """What was set, as it goes into the request's JSON."""
@@ -127,6 +124,14 @@ class Sweep(Struct, frozen=True, omit_defaults=True):
 def members_of(setting: dict[str, Any]) -> dict[str, Any]:
     """One of a sweep's settings, as it goes into the request's JSON."""
     return RequestSettings(**setting).members()
+
+
+def require_sendable(value: object) -> None:
+    """TOML has values that JSON lacks."""
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("a date, nan or inf cannot be sent as JSON. Put it in quotes") from None
 
 
 def _validate_list(key: str, values: list[Any]) -> None:

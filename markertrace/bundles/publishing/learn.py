@@ -21,6 +21,7 @@ from markertrace.bundles.manifest import read_document
 from markertrace.bundles.publishing.redact import AnonLabels
 from markertrace.bundles.publishing.rewrite import Rewriter, whole_records
 from markertrace.bundles.verify import Bundle
+from markertrace.format.names import MIN_CHOICES
 from markertrace.format.pieces import body_of
 
 #: We wrote these files, so a quoted run of hex digits in one is a hash, and must stay.
@@ -28,7 +29,7 @@ _ROLES_WITH_HASHES = (Role.LOCK, Role.BUILD, Role.ATTESTATION, Role.TRACE_LOG, R
 _QUOTED_HASH = re.compile(rb'"([0-9a-f]{64}|[0-9a-f]{32})"')
 _SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$")
 _MIN_SECRET_VARIABLE_LENGTH = 8
-_MIN_CHOICES, _MAX_CHOICES = 16, 1024
+_MAX_CHOICES = 1024
 
 
 class _SitePrivateValues(msgspec.Struct):
@@ -83,7 +84,7 @@ def _learn_request_ids(rewriter: Rewriter, journal: bytes) -> None:
 def _choices_of(replied: dict[str, Any]) -> int:
     """A release counted one for any stream, and a reply that failed may not show them all."""
     choices = replied.get(JOURNAL_CHOICES)
-    return min(max(choices, _MIN_CHOICES), _MAX_CHOICES) if isinstance(choices, int) else _MIN_CHOICES
+    return min(max(choices, MIN_CHOICES), _MAX_CHOICES) if isinstance(choices, int) else MIN_CHOICES
 
 
 def _events(journal: bytes) -> Iterator[dict[str, Any]]:

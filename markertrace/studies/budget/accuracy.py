@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from markertrace.chance import Share, share_of
-from markertrace.studies.budget.inputs import Asked, Record
+from markertrace.studies.budget.inputs import BundledRequest, Record
 from markertrace.studies.budget.needs import is_unknown
 
 
@@ -19,7 +19,7 @@ class Accuracy(NamedTuple):
 
 def accuracy_by_budget(records: Iterable[Record]) -> list[Accuracy]:
     """An answer needs no verdict, so requests that the curve leaves out count here. No budget comes last."""
-    groups: defaultdict[int | None, dict[object, Asked]] = defaultdict(dict)
+    groups: defaultdict[int | None, dict[object, BundledRequest]] = defaultdict(dict)
     roomiest_first = sorted(records, key=lambda record: record.room, reverse=True)
     for number, record in enumerate(roomiest_first):
         asked = record.asked
@@ -30,6 +30,6 @@ def accuracy_by_budget(records: Iterable[Record]) -> list[Accuracy]:
     return [_accuracy(budget, list(groups[budget].values())) for budget in budgets]
 
 
-def _accuracy(budget: int | None, group: list[Asked]) -> Accuracy:
+def _accuracy(budget: int | None, group: list[BundledRequest]) -> Accuracy:
     right = sum(bool(asked.right_answer) for asked in group)
     return Accuracy(budget, share_of(right, len(group)), frozenset(asked.question for asked in group))

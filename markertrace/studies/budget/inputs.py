@@ -32,7 +32,7 @@ class Build(NamedTuple):
     details: bytes | None = None
 
 
-class Asked(NamedTuple):
+class BundledRequest(NamedTuple):
     """What only a bundle knows of a request."""
 
     budget: int | None
@@ -48,7 +48,7 @@ class Record:
     row: Row
     input_number: int
     build: Build
-    asked: Asked | None = None
+    asked: BundledRequest | None = None
 
     @property
     def room(self) -> tuple[float, float]:
@@ -102,11 +102,11 @@ def _text_or_none(value: object) -> str | None:
     return None if value is None else str(value)
 
 
-def _asked(request: StudiedRequest, build: Build) -> Asked | None:
+def _asked(request: StudiedRequest, build: Build) -> BundledRequest | None:
     if request.exchange is None:
         return None
     body = request.exchange.request_body()
-    return Asked(
+    return BundledRequest(
         budget=_count_or_none(body.get(_BUDGET_FIELD)),
         cap=_count_or_none(next(filter(None, map(body.get, _CAP_FIELDS)), None)),
         question=_digest([body.get("messages"), body.get("prompt")]),

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from markertrace.report.answers import count
 from markertrace.studies.compare import wording
 from markertrace.studies.compare.comparison import Comparison, SideSummary
 from markertrace.studies.compare.pairs import Member, worth_showing
-from markertrace.text import printable, shorten
+from markertrace.text import aligned, printable, shorten
 
 MAX_PAIRS = 8
 MAX_LINE = 1000
@@ -37,7 +37,7 @@ def _builds(comparison: Comparison) -> list[str]:
         for fact in comparison.builds
         if fact.result == "differs" or fact.name in _ALWAYS_SHOWN
     ]
-    return _columns([("BUILD", "A", "B"), *rows])
+    return aligned([("BUILD", "A", "B"), *rows])
 
 
 def _measures(comparison: Comparison) -> Iterator[str]:
@@ -46,7 +46,7 @@ def _measures(comparison: Comparison) -> Iterator[str]:
         for each in comparison.measures
     ]
     covered = count(len(comparison.pairs), "pair") if comparison.basis == "pairs" else "all requests"
-    yield from _columns([(f"OVER {covered.upper()}", "A", "B", "RESULT"), *rows])
+    yield from aligned([(f"OVER {covered.upper()}", "A", "B", "RESULT"), *rows])
     yield "In brackets are 95% intervals."
 
 
@@ -59,7 +59,7 @@ def _pairs(comparison: Comparison) -> list[str]:
         parts_at = {"parted": str(pair.parts_at), "same": "never", "not_kept": "not kept"}[pair.tokens]
         sampling = pair.sampling.replace("_", " ")
         rows.append((shorten(pair.a.name, 40), sampling, parts_at, _what_follows(pair.a), _what_follows(pair.b)))
-    lines = _columns([("PAIR", "SAMPLING", "PARTS AT", "A", "B"), *rows])
+    lines = aligned([("PAIR", "SAMPLING", "PARTS AT", "A", "B"), *rows])
     if len(unlike) > MAX_PAIRS:
         lines.append(f"... and {len(unlike) - MAX_PAIRS:,} more. --json has them all.")
     return lines
@@ -71,9 +71,3 @@ def _what_follows(member: Member) -> str:
     if member.then is not None:
         parts.insert(0, f"token {member.then[0]}" if member.then else "ends")
     return shorten("; ".join(parts))
-
-
-def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

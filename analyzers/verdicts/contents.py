@@ -35,6 +35,11 @@ def surely_differs(records: RankRecords, choice: Choice) -> bool:
     return end.length < len(choice.prompt) + len(choice.tokens) or _contradict(commits, choice)
 
 
+def is_one_run(records: RankRecords) -> bool:
+    """They reach their end with no resumption and no gap, so every commit in them is certain."""
+    return _end_of(records) is not None and not any(isinstance(record, Resume | Flaw) for record in records)
+
+
 def _end_of(records: RankRecords) -> End | None:
     last = records[-1] if records else None
     return last if isinstance(last, End) else None

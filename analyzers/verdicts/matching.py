@@ -10,37 +10,23 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import NamedTuple
 
 from markertrace.analyzers.facts.client import Choice, Route
-from markertrace.analyzers.facts.native import (
-    LoggedRequest,
-    NativeLog,
-    ProcessRecords,
-    RequestKey,
-    prompt_digest_in,
-)
+from markertrace.analyzers.facts.native import LoggedRequest, NativeLog, ProcessRecords
 from markertrace.analyzers.verdicts.codes import Code, Reason
-from markertrace.analyzers.verdicts.contents import begin_alike, seems_to_differ, surely_differs
+from markertrace.analyzers.verdicts.contents import seems_to_differ, surely_differs
 from markertrace.analyzers.verdicts.judgement import may_belong_to
 from markertrace.analyzers.verdicts.model import Trace
 from markertrace.analyzers.verdicts.ranks import trace_of
 from markertrace.analyzers.verdicts.ruleset import RuleSet, Search, Unmatched, Untraced, first_reason
 from markertrace.analyzers.verdicts.starts import describe_drops, judge_start
+from markertrace.analyzers.verdicts.token_index import TokenIndex
 from markertrace.format.names import worker_name
 from markertrace.format.records import digest_of
 
-OPENING_TOKENS = 32
 MAX_NAMES = 3
 _KEEP_THE_ID = "Keep the response's id."
 _BEAM_NAME = re.compile(r"(.+?)(?:-[0-9]+)?-[0-9a-f]{16,32}-beam-[0-9]+")
-
-
-class _Opening(NamedTuple):
-    """A request's first tokens, which spare most candidates a full comparison. Empty unless its trace is whole."""
-
-    key: RequestKey
-    tokens: list[int]
 
 
 class NativeMatcher:
@@ -55,6 +41,8 @@ class NativeMatcher:
         drops = [sentence for processes in engines.values() if (sentence := describe_drops(processes))]
         self._signs_of_loss = signs_of_loss + "".join(drops[:2])
         self._tracer_dropped_records = bool(drops)
+        #: Searches by content that found several requests. The response of each will ask the same.
+        self._twins: dict[tuple[str, str], Search] = {}
 
     def outputs_behind(self, choice: Choice) -> list[Choice]:
         return [choice]
@@ -129,28 +117,23 @@ class NativeMatcher:
         return counts
 
     def _by_content(self, choice: Choice, digest: str) -> Search:
-        same_prompt = self._openings.get(digest, ())
-        keys = [opening.key for opening in same_prompt if begin_alike(opening.tokens, choice.tokens)]
-        keys += [opening.key for opening in self._openings.get(None, ())]
+        contents = digest, digest_of(choice.tokens)
+        if contents in self._twins:
+            return self._twins[contents]
         fits, not_ruled_out = [], []
-        for request in map(self._log.request, keys):
+        for request in map(self._log.request, self._token_index.candidates(digest, choice.tokens)):
             if not all(seems_to_differ(records, choice) for records in request.ranks.values()):
                 fits.append(self._trace(request))
             elif not all(surely_differs(records, choice) for records in request.ranks.values()):
                 not_ruled_out.append(self._trace(request))
-        return Search(fits, not_ruled_out, tracer_dropped_records=self._tracer_dropped_records)
+        search = Search(fits, not_ruled_out, tracer_dropped_records=self._tracer_dropped_records)
+        if len(fits) > 1:
+            self._twins[contents] = search
+        return search
 
     @functools.cached_property
-    def _openings(self) -> dict[str | None, list[_Opening]]:
-        """By prompt digest, and under None where the prompt is in doubt."""
-        openings: dict[str | None, list[_Opening]] = defaultdict(list)
-        for request in self._requests(self._log.names()):
-            digests = {digest for records in request.ranks.values() if (digest := prompt_digest_in(records))}
-            trace = self._trace(request)
-            is_whole = not trace.reasons and trace.longest.ended
-            opening = _Opening(request.key, trace.longest.tokens[:OPENING_TOKENS] if is_whole else [])
-            openings[digests.pop() if len(digests) == 1 else None].append(opening)
-        return openings
+    def _token_index(self) -> TokenIndex:
+        return TokenIndex(self._requests(self._log.names()), self._log.request, self._trace)
 
     def _with_likely_causes(self, search: Search, choice: Choice) -> Search:
         failed_start = None

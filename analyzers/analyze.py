@@ -23,8 +23,8 @@ from markertrace.analyzers.receipts.receipt import Receipt
 from markertrace.analyzers.receipts.table import render_receipt
 from markertrace.analyzers.verdicts.codes import RECONCILED, UNKNOWN, Code
 from markertrace.errors import MarkertraceError
+from markertrace.exits import exit_code_of
 from markertrace.files import require_new, write_new
-from markertrace.text import printable
 
 _EXITS = (
     "Exit 0: reconciled. Exit 1: unknown, or a --fail-on finding; the receipt is still written. Exit 2: cannot run."
@@ -162,19 +162,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    try:
-        return _run(_parser(prog).parse_args(argv))
-    except MarkertraceError as error:
-        print(f"markertrace: {printable(str(error))}", file=sys.stderr)
-        return error.exit_code
-    except BrokenPipeError:  # as in `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except OSError as error:
-        print(f"markertrace: {printable(str(error))}. Check the disk, and TMPDIR.", file=sys.stderr)
-        return MarkertraceError.exit_code
-    except KeyboardInterrupt:
-        return 130
+    return exit_code_of(lambda: _run(_parser(prog).parse_args(argv)))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ from markertrace.errors import MarkertraceError
 
 MAX_WORKERS = 8
 BATCH_BYTES = 1 << 20
+#: A larger body, such as one JSON list of all the responses, is judged here. A worker would need two more copies of it.
+MAX_SENT_BYTES = 16 << 20
 T = TypeVar("T")
 
 #: A forked worker finds its job here, so that the index is shared and never pickled.
@@ -31,7 +33,7 @@ _job: Callable[..., Any]
 
 def _workers() -> int:
     # Forking a process that has other threads can leave the child with a lock that nobody will release.
-    if "fork" not in multiprocessing.get_all_start_methods() or threading.active_count() > 1:
+    if not (hasattr(os, "fork") and hasattr(os, "pread")) or threading.active_count() > 1:
         return 1
     if multiprocessing.current_process().daemon:
         return 1
@@ -42,8 +44,18 @@ def _workers() -> int:
 def _become_worker(job: Callable[..., Any]) -> None:
     global _job
     _job = job
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.SIG_DFL)
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
     gc.disable()  # a collection would touch, and so copy, every page that the worker inherited
+
+
+def _end_with_the_parent() -> None:
+    """A worker that outlived a killed analyzer would wait for ever, and hold its stdout open."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 def _work(*args: Any) -> Any:
@@ -121,7 +133,12 @@ def judge_in_batches(judge: Judge, bodies: Iterable[Body]) -> Iterator[JudgedCho
         pending: deque[Future[list[JudgedChoice]]] = deque()
         bodies_before = 0
         for batch in _batches(bodies):
-            pending.append(submit(batch, bodies_before))
+            if len(batch[-1].text) > MAX_SENT_BYTES:
+                while pending:
+                    yield from pending.popleft().result()
+                yield from judge.judge_bodies(batch, bodies_before)
+            else:
+                pending.append(submit(batch, bodies_before))
             bodies_before += len(batch)
             if len(pending) > 2 * workers:  # enough to keep them busy, and no more in memory
                 yield from pending.popleft().result()

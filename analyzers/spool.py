@@ -23,7 +23,10 @@ def _pack(descriptor: int, offset: int, size: int) -> Place:
 def read(place: int) -> Any:
     rest, size = divmod(place, _FIELD_RANGE)
     descriptor, offset = divmod(rest, _FIELD_RANGE)
-    return marshal.loads(os.pread(descriptor, size, offset))
+    if hasattr(os, "pread"):
+        return marshal.loads(os.pread(descriptor, size, offset))
+    os.lseek(descriptor, offset, os.SEEK_SET)  # on Windows, where no worker shares the file's position
+    return marshal.loads(os.read(descriptor, size))
 
 
 class Spool:

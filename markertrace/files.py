@@ -13,9 +13,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.exits import unwinding_on_sigterm
 
 #: For a file that is read whole, such as a diff, a manifest or one of vLLM's sources.
 MAX_SMALL_FILE_BYTES = 8 << 20
+_OWN_DESCRIPTORS = "/proc/self/fd"
 
 
 class Busy(Refused):
@@ -53,20 +55,68 @@ def require_new(path: str | os.PathLike[str]) -> None:
 
 
 def write_new(path: str | os.PathLike[str], content: bytes | Iterable[bytes]) -> None:
-    """Write a command's output. If that fails or is interrupted, no part of it is left."""
-    created = False
+    """Write a command's output. It gets its name only once it is whole, so no kill leaves a part of it there."""
+    chunks = [content] if isinstance(content, bytes) else content
+    folder = os.path.dirname(path) or "."
     try:
-        with open(path, "xb") as file:
-            created = True
-            file.writelines([content] if isinstance(content, bytes) else content)
-    except BaseException as error:
-        if created:
-            os.unlink(path)
-        if isinstance(error, FileExistsError):
-            raise _exists(path) from None
-        if isinstance(error, OSError):
-            raise MarkertraceError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-        raise
+        descriptor = _open_nameless(folder)
+        if descriptor is None:
+            _write_by_way_of_a_hidden_file(path, chunks)
+            return
+        with open(descriptor, "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            # Python follows the link in /proc only when it is given a descriptor, which is otherwise unused.
+            os.link(f"{_OWN_DESCRIPTORS}/{descriptor}", path, src_dir_fd=descriptor)
+    except FileExistsError:
+        raise _exists(path) from None
+    except OSError as error:
+        raise MarkertraceError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def _open_nameless(folder: str) -> int | None:
+    """A file that vanishes with the process. Only Linux has them, and not on NFS."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OWN_DESCRIPTORS):
+        with contextlib.suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return None
+
+
+def _write_by_way_of_a_hidden_file(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> None:
+    """Only SIGKILL leaves the hidden file behind."""
+    hidden = Path(path).with_name(f".markertrace-{os.urandom(8).hex()}.partial")
+    with unwinding_on_sigterm():
+        try:
+            with hidden.open("xb") as file:
+                file.writelines(chunks)
+            require_new(path)
+            hidden.rename(path)
+        finally:
+            hidden.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a draft to fill, which becomes `path` if the block ends well.
+
+    Only SIGKILL leaves the draft behind. It is hidden, and the next try for the same path removes it.
+    """
+    import shutil  # slow to import, and the analyzer never needs it
+
+    require_new(path)
+    hidden = path.with_name(f".{path.name}.partial")
+    with unwinding_on_sigterm():
+        hidden.mkdir(mode=0o700, exist_ok=True)
+        with locked(hidden, wait=False):
+            try:
+                draft = hidden / "draft"
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                yield draft
+                require_new(path)
+                draft.rename(path)
+            finally:
+                shutil.rmtree(hidden)
 
 
 def write_synced(path: Path, content: bytes, partial: Path) -> None:

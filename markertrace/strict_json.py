@@ -83,21 +83,56 @@ def load_each(text: bytes) -> Iterator[Any]:
     """Each of the JSON values that follow one another in `text`."""
     source, at = text.decode(errors="replace").strip(), 0
     while at < len(source):
-        try:
-            value, end = _decoder.raw_decode(source, at)
-        except RecursionError:
-            raise TooDeep from None
-        except json.JSONDecodeError as error:
-            if error.pos >= len(source) or error.msg.startswith("Unterminated"):
-                raise CutShort from None
-            where = f"line {error.lineno}, " if error.lineno > 1 else ""
-            raise Malformed(f"its JSON is not valid ({error.msg}: {where}column {error.colno})") from None
-        except Malformed:
-            raise
-        except ValueError:
-            raise Malformed("it holds a number with too many digits") from None
-        yield _shallow(value, source.count("[", at, end) + source.count("{", at, end))
-        at = json.decoder.WHITESPACE.match(source, end).end()  # type: ignore[attr-defined]
+        value, at = _value_at(source, at)
+        yield value
+
+
+def load_members(text: bytes) -> Iterator[Any]:
+    """Each member of the list that `text` is, with only one in memory at a time."""
+    source, at = text.decode(errors="replace"), 0
+    separator = "["
+    while source.startswith(separator, at):
+        value, at = _value_at(source, _after_space(source, at + 1))
+        yield value
+        separator = ","
+    if at == len(source):
+        raise CutShort
+    require(source[at:].strip() == "]", "it is not one JSON list")
+
+
+def is_one_list(text: bytes) -> bool:
+    """Whether `load_members` will get to the end. A list that is cut short raises CutShort."""
+    try:
+        for _ in load_members(text):
+            pass
+    except CutShort:
+        raise
+    except Malformed:
+        return False
+    return True
+
+
+def _value_at(source: str, at: int) -> tuple[Any, int]:
+    """The value that starts there, and where the next thing does."""
+    try:
+        value, end = _decoder.raw_decode(source, at)
+    except RecursionError:
+        raise TooDeep from None
+    except json.JSONDecodeError as error:
+        if error.pos >= len(source) or error.msg.startswith("Unterminated"):
+            raise CutShort from None
+        where = f"line {error.lineno}, " if error.lineno > 1 else ""
+        raise Malformed(f"its JSON is not valid ({error.msg}: {where}column {error.colno})") from None
+    except Malformed:
+        raise
+    except ValueError:
+        raise Malformed("it holds a number with too many digits") from None
+    return _shallow(value, source.count("[", at, end) + source.count("{", at, end)), _after_space(source, end)
+
+
+def _after_space(source: str, at: int) -> int:
+    end: int = json.decoder.WHITESPACE.match(source, at).end()  # type: ignore[attr-defined]
+    return end
 
 
 def _shallow(value: Any, brackets: int) -> Any:

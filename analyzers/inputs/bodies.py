@@ -13,9 +13,11 @@ from markertrace.analyzers.facts.flaws import Flaw, FlawKind
 from markertrace.analyzers.inputs import sniff, sources
 from markertrace.analyzers.inputs.events import begins_a_stream
 from markertrace.analyzers.inputs.sources import OnChunk, PastLimit, Source
-from markertrace.strict_json import Malformed, load_each, loads
+from markertrace.strict_json import Malformed, is_one_list, load_each, load_members, loads
 
 MAX_TITLE_LINES = 5
+#: A longer list is parsed a member at a time, as parsed token ids take ten times the room of their text.
+LONG_LIST_BYTES = 4 << 20
 _FENCE = b"```"  # around something pasted from Markdown
 _IGNORED_LINES = (b":", b"event:", b"id:", b"retry:", _FENCE)
 #: The whole body, with no newline, when an exception reaches the web framework.
@@ -40,6 +42,9 @@ class Body(NamedTuple):
 
     def values(self) -> Iterator[Any]:
         """The JSON values of its text. A list of them, or several in a row, are taken one by one."""
+        if len(self.text) > LONG_LIST_BYTES and self.text.startswith(b"[") and is_one_list(self.text):
+            yield from load_members(self.text)
+            return
         try:
             found = iter([loads(self.text)])
         except Malformed:

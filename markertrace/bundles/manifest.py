@@ -44,6 +44,10 @@ class Analysis(msgspec.Struct, frozen=True):
     #: How many ranks the server had. Only marker-trace/v1 needs it, as its records do not say.
     ranks: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] | None = None
 
+    @property
+    def files(self) -> list[str]:
+        return [self.receipt, *self.logs, *self.startup_logs, *self.responses, *self.requests]
+
 
 class Manifest(msgspec.Struct, frozen=True, tag_field="schema", tag="markertrace-bundle/1"):
     """manifest.json, or manifest.N.json for what was added later."""

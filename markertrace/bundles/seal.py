@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from markertrace.bundles.layout import MANIFEST, PARTIAL, SUMS, manifest_name
-from markertrace.bundles.manifest import Analysis, Manifest, describe, encode, sha256_of
+from markertrace.bundles.manifest import Analysis, Manifest, SealedFile, describe, encode, sha256_of
 from markertrace.bundles.verify import verify
+from markertrace.exits import unwinding_on_sigterm
 from markertrace.files import locked, sync, write_synced
 
 MAX_PLAIN_NAME = 100
@@ -24,16 +26,12 @@ def seal(folder: Path, roles: Mapping[str, str], labels: Sequence[str], analyses
 
 def add(folder: Path, wanted_name: str, role: str, content: bytes) -> str:
     """Add a file to a sealed bundle, and return the name that it got: a second review.md becomes review.2.md."""
-    with locked(folder, wait=True):
-        manifest_count = len(verify(folder).manifests)
+    with locked(folder, wait=True), unwinding_on_sigterm():
+        bundle = verify(folder)
+        _remove(folder, bundle.unfinished)
         name = _unused_name(folder, PurePosixPath(wanted_name))
-        (folder / name).parent.mkdir(exist_ok=True)
-        _write(folder, name, content)
-        try:
-            _extend_seal(folder, name, role, manifest_count)
-        except BaseException:
-            (folder / name).unlink()
-            raise
+        added = SealedFile(name, role, hashlib.sha256(content).hexdigest(), len(content))
+        _extend_seal(folder, added, content, len(bundle.manifests))
     return name
 
 
@@ -43,21 +41,30 @@ def plain_name(name: str) -> str:
     return plain[-MAX_PLAIN_NAME:].lstrip(".-") or "file"
 
 
-def _extend_seal(folder: Path, name: str, role: str, manifest_count: int) -> None:
-    """List one more file in a new manifest, and both in SHA256SUMS. If that fails, the seal is left as it was."""
-    previous_sha256 = sha256_of(folder / manifest_name(manifest_count))
-    manifest = Manifest([describe(folder, name, role)], previous_sha256=previous_sha256)
+def _extend_seal(folder: Path, added: SealedFile, content: bytes, manifest_count: int) -> None:
+    """The new manifest comes first, so that after a kill `verify` can tell the file from a stranger's.
+
+    The addition counts once SHA256SUMS lists both. If anything fails, the seal is left as it was.
+    """
+    manifest = Manifest([added], previous_sha256=sha256_of(folder / manifest_name(manifest_count)))
     new_manifest = manifest_name(manifest_count + 1)
     sealed_size = (folder / SUMS).stat().st_size
     try:
         _write(folder, new_manifest, encode(manifest))
+        (folder / added.path).parent.mkdir(exist_ok=True)
+        _write(folder, added.path, content)
         with (folder / SUMS).open("ab") as sums:
-            sums.write(_sums(folder, [name, new_manifest]))
+            sums.write(_sums(folder, [added.path, new_manifest]))
         sync(folder / SUMS)
     except BaseException:
-        (folder / new_manifest).unlink(missing_ok=True)
         os.truncate(folder / SUMS, sealed_size)
+        _remove(folder, [added.path, new_manifest])
         raise
+
+
+def _remove(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _write(folder: Path, name: str, content: bytes) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from markertrace.bundles import manifest
-from markertrace.bundles.layout import JOURNAL, MANIFEST, SUMS, manifest_name
-from markertrace.bundles.manifest import MEMBER, Analysis, Manifest, SealedFile, member, sha256_of
+from markertrace.bundles.layout import FOLDERS_OF_ADDITIONS, JOURNAL, MANIFEST, PARTIAL, SUMS, manifest_name
+from markertrace.bundles.manifest import MEMBER, Analysis, Manifest, SealedFile, sha256_of
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.text import shorten
 
@@ -23,6 +23,8 @@ class Bundle:
 
     folder: Path
     manifests: list[Manifest]
+    #: What a killed `bundle add` left, which is no part of the bundle. The manifest is last, so remove it last.
+    unfinished: Sequence[str] = ()
 
     @property
     def files(self) -> list[SealedFile]:
@@ -41,7 +43,7 @@ class Bundle:
         return [file.path for file in self.files if file.role == role]
 
     def read(self, name: str) -> bytes:
-        return member(self.folder, name).read_bytes()
+        return manifest.read_index(self.folder, name)
 
 
 def verify(folder: Path) -> Bundle:
@@ -53,9 +55,10 @@ def verify(folder: Path) -> Bundle:
             raise Refused(f"{folder} was never sealed. If its run is over, finish it: markertrace restore {folder}")
         raise MarkertraceError(f"{folder} is not a bundle: it has no {MANIFEST}. Check the path.")
     sums = _read_sums(folder)
-    _require_no_fault(folder, list(_differences(folder, sums, present)))
     manifest_names = _manifest_names(sums)
-    bundle = Bundle(folder, [manifest.read_document(folder, name, Manifest) for name in manifest_names])
+    unfinished = _unfinished_addition(folder, sums, present - sums.keys())
+    _require_no_fault(folder, list(_differences(folder, sums, present.difference(unfinished))))
+    bundle = Bundle(folder, [manifest.read_document(folder, name, Manifest) for name in manifest_names], unfinished)
     _require_no_fault(folder, list(_contradictions(bundle, manifest_names, sums)))
     return bundle
 
@@ -65,6 +68,19 @@ def _manifest_names(sums: dict[str, str]) -> list[str]:
     while (following := manifest_name(len(names) + 1)) in sums:
         names.append(following)
     return names
+
+
+def _unfinished_addition(folder: Path, sums: dict[str, str], unsealed: set[str]) -> list[str]:
+    """The unsealed files that an addition writes before it extends SHA256SUMS."""
+    manifest_names = _manifest_names(sums)
+    following = manifest_name(len(manifest_names) + 1)
+    left = [PARTIAL]
+    if following in unsealed:
+        begun = manifest.read_document(folder, following, Manifest)
+        added = [file.path for file in begun.files if file.path.partition("/")[0] in FOLDERS_OF_ADDITIONS]
+        if begun.previous_sha256 == sums.get(manifest_names[-1]) and len(added) == 1:
+            left += [*added, following]
+    return [name for name in left if name in unsealed]
 
 
 def _read_sums(folder: Path) -> dict[str, str]:
@@ -105,8 +121,7 @@ def _contradictions(bundle: Bundle, manifest_names: list[str], sums: dict[str, s
         if later.previous_sha256 != sums.get(earlier_name):
             yield f"changed: {earlier_name}"
     for each in bundle.analyses:
-        needed = (each.receipt, *each.logs, *each.startup_logs, *each.responses, *each.requests)
-        yield from (f"missing: {name}" for name in needed if name not in listed)
+        yield from (f"missing: {name}" for name in each.files if name not in listed)
 
 
 def _require_no_fault(folder: Path, faults: list[str]) -> None:

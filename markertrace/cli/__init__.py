@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 
 from markertrace import __version__
-from markertrace.errors import MarkertraceError
-from markertrace.text import printable
+from markertrace.exits import exit_code_of
 
 COMMAND_MODULES = (
     "demo",
@@ -60,15 +59,18 @@ def build_app(wanted: str = "") -> typer.Typer:
     return app
 
 
-def main() -> None:
+def _run() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the locale
     command = sys.argv[1] if len(sys.argv) > 1 else ""
     try:
         build_app(command)(prog_name="markertrace")
-    except MarkertraceError as error:
-        print(f"markertrace: {printable(str(error), lines=True)}", file=sys.stderr)
-        sys.exit(error.exit_code)
-    except OSError as error:
-        print(f"markertrace: {printable(str(error))}. Check the path, its permissions and the disk.", file=sys.stderr)
-        sys.exit(MarkertraceError.exit_code)
+    except SystemExit as end:
+        if isinstance(end.code, str):
+            raise
+        return end.code or 0
+    return 0
+
+
+def main() -> None:
+    sys.exit(exit_code_of(_run))

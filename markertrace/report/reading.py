@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import mmap
@@ -21,6 +22,8 @@ from markertrace.report import checks
 from markertrace.report.schema import ReceiptDocument
 
 _WAY_OUT = "Give a bundle's folder, or the JSON that `markertrace analyze --output` writes without --format jsonl."
+#: A file is mapped, and a pipe has to be held in memory.
+MAX_RECEIPT_BYTES, MAX_PIPED_BYTES = 16 << 30, 256 << 20
 _OPENING_BYTES = 4096
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -99,12 +102,24 @@ def _content(path: Path) -> bytes | mmap.mmap:
     try:
         with path.open("rb") as file:
             if path.is_file() and path.stat().st_size:
+                _require_within_the_limit(path, path.stat().st_size, MAX_RECEIPT_BYTES)
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            opening = file.read(_OPENING_BYTES)
-            _require_an_object(path, opening)
-            return opening + file.read()
+            content = file.read(_OPENING_BYTES)
+            _require_an_object(path, content)
+            content += file.read(MAX_PIPED_BYTES)
+            _require_within_the_limit(path, len(content), MAX_PIPED_BYTES)
+            return content
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError from None
         raise MarkertraceError(f"Cannot read {path}: {error.strerror}. {_WAY_OUT}") from None
+
+
+def _require_within_the_limit(path: Path, size: int, limit: int) -> None:
+    if size > limit:
+        raise MarkertraceError(
+            f"{path} is over the limit of {limit >> 20:,} MiB. Give a file, from `analyze` with --since or --id."
+        )
 
 
 def _require_an_object(path: Path, opening: bytes) -> None:

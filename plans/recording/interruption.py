@@ -7,7 +7,8 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+#: Windows lacks the last two, and imports this module for `markertrace --help`.
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 T = TypeVar("T")
 
 

@@ -36,6 +36,7 @@ bench: install
 	$(BIN)/python -m benchmarks.tracer_v1
 	$(BIN)/python -m benchmarks.live
 	$(BIN)/python -m benchmarks.analyzer
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.lookup
 	$(BIN)/python -m benchmarks.sweep
 

@@ -25,6 +25,8 @@ _NOT_IN_THE_IMAGE = (
     "cli/",
     "lookup/",
     "plans/",
+    "privacy.py",
+    "publishing/",
     "rehearsal/",
     "report/",
     "runtime_patches/image/",

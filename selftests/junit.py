@@ -23,6 +23,7 @@ def junit_xml(document: dict[str, Any]) -> bytes:
     for element in (*root, root):
         for count, tag in _COUNTED_TAGS.items():
             element.set(count, str(len(element.findall(f".//{tag}"))))
+    del root.attrib["skipped"]  # Jenkins's schema has it only for a suite
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 
@@ -41,6 +42,8 @@ def _suite(root: ElementTree.Element, name: str, seconds: float) -> ElementTree.
 
 
 def _case(suite: ElementTree.Element, name: str, outcome: str | None, message: str) -> None:
-    case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=name)
+    """Only gates are timed, and some readers want a time on each case."""
+    case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=name, time="0")
     if outcome:
-        ElementTree.SubElement(case, outcome, message=printable(message))
+        # GitLab shows only the text, and Jenkins only the attribute.
+        ElementTree.SubElement(case, outcome, message=printable(message)).text = printable(message)

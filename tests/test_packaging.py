@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -12,6 +14,10 @@ import pytest
 
 from markertrace import source
 from tests.conftest import ROOT
+from tests.plans.rig import rig
+from tests.test_imports import libraries
+
+__all__ = ["rig"]
 
 UV = Path(sys.executable).with_name("uv")
 PACKAGES = ("markertrace", "analyzers", "plans", "runtime_patches", "selftests")
@@ -34,10 +40,10 @@ def wheel(tmp_path_factory):
     return next((copy / "dist").glob("*.whl"))
 
 
-def installed(folder, requirement):
+def installed(folder, *requirements):
     subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, folder / "venv"], check=True)
     subprocess.run(
-        [UV, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder / "venv", requirement], check=True
+        [UV, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder / "venv", *requirements], check=True
     )
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     return lambda *words: subprocess.run(
@@ -67,6 +73,37 @@ def test_a_plain_install_analyzes_and_says_what_the_demo_lacks(wheel, tmp_path):
     assert markertrace("budget", ROOT / "examples/demo", "--output", "budget.html").returncode == 0
     demo = markertrace("demo")
     assert (demo.returncode, "vLLM is not installed" in demo.stderr) == (2, True)
+
+
+DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+def test_each_dependency_is_imported():
+    modules = {"kingfisher-bin": "kingfisher", "pyahocorasick": "ahocorasick", "tomli-w": "tomli_w"}
+    names = [requirement.partition(">=")[0] for requirement in DECLARED]
+    assert {modules.get(name, name) for name in names} <= libraries(source.all_files())
+
+
+def test_the_lowest_declared_versions_run_a_plan_and_read_its_bundle(wheel, rig):
+    lowest = [re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in DECLARED]
+    assert all("==" in requirement for requirement in lowest)
+    markertrace = installed(rig.folder, wheel, *lowest)
+    for command in (
+        "freeze plan.toml",
+        f"run plan.toml --endpoint {rig.candidate.url} --logs candidate.log --out out",
+        "bundle publish out --drop-prompts",
+        "bundle replay out-public",
+        "report out --output report.html",
+        "compare out out --output compare.html",
+        "budget out --output budget.html",
+        "show anon-request-1 --logs out-public/logs",
+        "--help",
+    ):
+        done = markertrace(*command.split())
+        assert done.returncode == 0, done.stdout + done.stderr
+    for incomplete in ("run", "report", "bundle verify", "image build"):
+        done = markertrace(*incomplete.split())
+        assert done.returncode == 2 and "Missing" in done.stderr, done.stderr
 
 
 @pytest.mark.slow

@@ -48,13 +48,10 @@ RECEIPTS = "receipts"
 SMOKES = "smokes"
 SWAPS = "swaps"
 REVIEWS = "reviews"
-
-# The keys of the journal and of site.json from which publishing learns what to hide.
-JOURNAL_REQUEST_ID = "request_id"
-JOURNAL_RESPONSE_ID = "response_id"
-JOURNAL_CHOICES = "choices"
-JOURNAL_COMMAND_OUTPUT = "command_output"
-SITE_PRIVATE_VALUES = "private"
+PROMOTIONS = "promotions"
+FOLDERS_OF_ADDITIONS = (REVIEWS, RECEIPTS, PROMOTIONS)
+#: Their files are named after a case, or as whoever added them chose.
+FOLDERS_NAMED_BY_PEOPLE = (CASES, REQUESTS, RESPONSES, REVIEWS, RECEIPTS)
 
 
 class Role(StrEnum):

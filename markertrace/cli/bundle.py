@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from markertrace.bundles import layout, manifest, replay, seal
-from markertrace.bundles.publishing import publish
 from markertrace.bundles.stored_entry import DECODE_ERRORS
 from markertrace.bundles.verify import verify
 from markertrace.errors import MarkertraceError, Refused
@@ -33,6 +32,9 @@ def verify_command(folder: Folder) -> None:
     bundle = verify(folder)
     print(printable(f"{folder}: {len(bundle.files)} files, as sealed. Labels: {', '.join(bundle.labels) or 'none'}."))
     print(f"{layout.SUMS} has the SHA-256 {manifest.sha256_of(folder / layout.SUMS)}.")
+    if bundle.unfinished:
+        print(f"An addition was cut short, so these are not sealed: {', '.join(bundle.unfinished)}.")
+        print("Do not rely on them. The next `bundle add` removes them.")
 
 
 def replay_command(folder: Folder) -> None:
@@ -71,21 +73,41 @@ def _explain_mismatch(each: replay.Replay) -> list[str]:
 
 def publish_command(
     folder: Folder,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FILE")] = None,
     out: Annotated[Path | None, typer.Option(help="Where the copy goes. Default: DIR-public.")] = None,
     redact: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Label this too. May be repeated.")] = None,
+    withhold: Annotated[list[str] | None, typer.Option(metavar="FILE...", help="Leave these files out.")] = None,
+    drop_prompts: Annotated[
+        bool, typer.Option("--drop-prompts", help="Leave out the prompts' text and token ids. The copy still replays.")
+    ] = False,
 ) -> None:
-    """Write a public copy, with identifiers and secrets as stable labels."""
+    """Write a public copy, with labels for private values. Anything that looks like a secret stops it."""
+    from markertrace.publishing.publish import publish  # it needs Linux or macOS, and the other commands do not
+
+    if more and not withhold:
+        raise MarkertraceError(f"`{more[0]}` follows no flag. Give one bundle, and repeat --redact for each text.")
     bundle = verify(folder)
     if out is None:
         named_folder = folder.resolve() if folder.name in ("", "..") else folder
         out = Path(f"{named_folder}-public")
-    ledger = publish.publish(bundle, out, redact or ())
+    withheld = [_name_in(folder, file) for file in (*(withhold or ()), *(more or ()))]
+    ledger, warnings = publish(bundle, out, redact or (), withheld, drop_prompts)
     replayed = "It replays to the same verdicts." if bundle.analyses else "It has no analysis to replay."
     print(printable(f"Wrote {out}. {replayed}"))
     for published in ledger.files:
         if published.sha256 is None:
             print(f"  {published.path} is {published.changes[0]}")
-    print(f"{publish.TOKEN_WARNING}\nRead the copy before you share it: a bare name in free text needs --redact.")
+    if warnings:
+        print("The copy has these addresses and paths. If one is private, publish again with --redact:")
+        print("\n".join(f"  {printable(line)}" for line in warnings))
+    print(f"{ledger.warning}\nRead the copy before you share it: a name in free text needs --redact.")
+
+
+def _name_in(folder: Path, file: str) -> str:
+    """A file of the bundle may be given by its name there, or by its path from here."""
+    path = Path(file).resolve()
+    is_inside = path.is_file() and path.is_relative_to(folder.resolve())
+    return path.relative_to(folder.resolve()).as_posix() if is_inside else Path(file).as_posix()
 
 
 def add_command(
@@ -94,7 +116,8 @@ def add_command(
     role: Annotated[AddedRole, typer.Option(help="What the file is.")] = AddedRole.review,
 ) -> None:
     """Attach a review, or a later receipt. It stands beside what is there."""
-    is_public = layout.Label.PUBLIC in verify(folder).labels
+    bundle = verify(folder)
+    is_public = layout.Label.PUBLIC in bundle.labels
     if not file.is_file() or file.stat().st_size > manifest.MAX_ADDED_BYTES:
         raise MarkertraceError(f"{file} is not a file of at most {manifest.MAX_ADDED_BYTES >> 20} MiB. Check the path.")
     content = file.read_bytes()
@@ -105,11 +128,10 @@ def add_command(
             raise MarkertraceError(
                 f"{file} is not a receipt. Give what `markertrace analyze --output` wrote."
             ) from None
-    if is_public and publish.holds_a_secret(content):
-        raise Refused(
-            f"{folder} is a public copy, and {file} seems to hold a key or a password. "
-            "Take it out, or add the file to the original and publish again."
-        )
+    if is_public:
+        from markertrace.publishing.publish import require_no_secret
+
+        require_no_secret(bundle, file, role, content)
     name = seal.add(folder, f"{_FOLDERS[role]}/{seal.plain_name(file.name)}", role, content)
     print(printable(f"Added {name} to {folder}."))
     if is_public:

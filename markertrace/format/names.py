@@ -79,16 +79,16 @@ class WantedIds:
         return response_id in self._response_ids
 
     def has_name(self, name: str) -> bool:
-        return name in self.digests or not self._response_ids.isdisjoint(_response_ids_behind(name))
+        return name in self.digests or not self._response_ids.isdisjoint(response_ids_behind(name))
 
 
 def ids_without_a_request(ids: Iterable[str], names: Iterable[str]) -> list[str]:
     """The ids to which none of these names or responses' ids belongs."""
-    found = {response_id for name in names for response_id in _response_ids_behind(name)}
+    found = {response_id for name in names for response_id in response_ids_behind(name)}
     return [wanted for wanted in ids if found.isdisjoint(WantedIds([wanted]).spellings)]
 
 
-def _response_ids_behind(name: str) -> list[str]:
+def response_ids_behind(name: str) -> list[str]:
     """Each id that a name can have been made from, by taking off the numbers that vLLM adds."""
     ids = [name]
     if sample := _SAMPLE_NUMBER.fullmatch(name):

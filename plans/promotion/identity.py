@@ -97,7 +97,7 @@ class CandidateIdentity:
 
     def _print_the_same(self, earlier: CommandResult, now: CommandResult) -> bool:
         """The earlier output may come from a record, which has a placeholder for the key."""
-        return earlier.redacted(self.redactor).command_output == now.redacted(self.redactor).command_output
+        return now.redacted(self.redactor).printed_the_same_as(earlier.redacted(self.redactor))
 
     def _why_not_the_candidate(self, now: RouterSnapshot) -> str | None:
         if now.identity.problem:

@@ -15,6 +15,7 @@ from markertrace.bundles.verify import Bundle
 from markertrace.plans.api.keys import Redactor
 from markertrace.plans.promotion.router import RouterSnapshot
 from markertrace.plans.recording.events import Check, CommandResult
+from markertrace.privacy import Place, Prose
 from markertrace.text import shorten
 
 PromotionState = Literal["switching", "promoted", "rolled_back", "rollback_failed"]
@@ -30,18 +31,18 @@ class PromotionRecord(msgspec.Struct, tag_field="schema", tag="markertrace-promo
     #: A record in state `switching` is on disk before the first command runs, so a kill leaves a way back.
     state: PromotionState
     at: str = ""
-    image: str
+    image: Place
     revision: str
     switch_sha256: str
     #: Why it was rolled back.
-    cause: str | None = None
+    cause: Prose | None = None
     commands: list[CommandResult] = []
     checks: list[Check] = []
     rollback_checks: list[Check] = []
     before: RouterSnapshot | None = None
     switched: RouterSnapshot | None = None
     restored: RouterSnapshot | None = None
-    notes: list[str] = []
+    notes: list[Prose] = []
 
     def redacted(self, redactor: Redactor) -> PromotionRecord:
         """A copy without the key."""

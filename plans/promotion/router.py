@@ -21,6 +21,7 @@ from markertrace.plans.qualification.thinking import ThinkingSettings
 from markertrace.plans.recording.commands import run_query
 from markertrace.plans.recording.events import CommandResult
 from markertrace.plans.spec.plan import Plan
+from markertrace.privacy import CommandOutput, Fingerprint, Place, Prose
 
 IDENTITY_S = 60.0
 
@@ -29,13 +30,13 @@ class RouterSnapshot(msgspec.Struct):
     """Whatever was behind the router at one moment."""
 
     identity: CommandResult
-    models: dict[str, str] = {}
+    models: dict[Place, Place] = {}
     #: Why the tool call failed, or None if it passed.
-    tool_call_problem: str | None = "it was not sent"
-    tool_call_reply: str = ""
-    system_fingerprint: str = ""
+    tool_call_problem: Prose | None = "it was not sent"
+    tool_call_reply: CommandOutput = ""
+    system_fingerprint: Fingerprint = ""
     #: The model that the tool call's reply names.
-    answered_by: str = ""
+    answered_by: Place = ""
 
     def identity_prints(self, word: str) -> bool:
         whole_word = rf"(?<![\w.-]){re.escape(word)}(?![\w.-])"

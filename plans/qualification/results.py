@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from markertrace.plans.qualification.failures import EXHAUSTED, NO_REPLY, UNFINISHED
+from markertrace.privacy import Fingerprint, Prose, ResponseId
 
 GATES = ("preflight", "capacity", "quality")
 GateStatus = Literal["passed", "failed", "waived"]
@@ -18,18 +19,18 @@ class Problem(msgspec.Struct, frozen=True):
     """Why something failed, or a finding from a trace."""
 
     code: str
-    message: str
+    message: Prose
 
 
 class ExchangeResult(msgspec.Struct, omit_defaults=True):
     """One request and its reply, in brief. The bundle has both in full, under `name`."""
 
-    name: str
+    name: Prose
     elapsed_s: float
     first_token_s: float | None = None
-    response_id: str = ""
-    answer: str = ""
-    tool_calls: list[str] = []
+    response_id: ResponseId = ""
+    answer: Prose = ""
+    tool_calls: list[Prose] = []
     reasoning_characters: int = 0
     finish_reason: str | None = None
     prompt_tokens: int | None = None
@@ -70,13 +71,13 @@ class Figures(msgspec.Struct):
 
 
 class CheckResult(msgspec.Struct):
-    name: str
+    name: Prose
     #: How many attempts it is to have.
     wanted: int
     attempts: list[AttemptResult] = []
     #: Of the check as a whole, such as a latency limit, or a prompt that could not be sized.
     failure: Problem | None = None
-    notes: list[str] = []
+    notes: list[Prose] = []
     figures: Figures | None = None
     #: `grade` sets these last three.
     passed: int = 0
@@ -133,7 +134,7 @@ class GateOutcome(msgspec.Struct):
     name: str
     checks: list[CheckResult] = []
     skipped: list[str] = []
-    notes: list[str] = []
+    notes: list[Prose] = []
     finished: bool = False
     status: GateStatus = "failed"
 
@@ -185,7 +186,7 @@ class Qualification(msgspec.Struct):
     gates: list[GateOutcome] = []
     exhaustion: Exhaustion | None = None
     #: vLLM's digest of its version and configuration, from the first reply.
-    system_fingerprint: str = ""
+    system_fingerprint: Fingerprint = ""
     #: The replies had more than one fingerprint, as from a router that spreads requests over unlike servers.
     mixed_servers: bool = False
 

@@ -34,8 +34,10 @@ async def run_query(
     what: str, argv: Sequence[str], timeout_s: float, folder: Path, output: IO[bytes] | None = None
 ) -> CommandResult:
     """`output` gets all that the command prints."""
-    with contextlib.nullcontext(output) if output else _output_file(in_memory=True) as file:
-        return await _run(what, argv, timeout_s, folder, file, grace_s=0)
+    if output:
+        return await _run(what, argv, timeout_s, folder, output, output, grace_s=0)
+    with _output_file(in_memory=True) as stdout, _output_file(in_memory=True) as stderr:
+        return await _run(what, argv, timeout_s, folder, stdout, stderr, grace_s=0)
 
 
 async def run_action(
@@ -43,7 +45,7 @@ async def run_action(
 ) -> CommandResult:
     # An action may leave a server running, whose output would go on filling a file in memory.
     with _output_file(in_memory=False) as file:
-        return await _run(what, argv, timeout_s, folder, file, min(GRACE_S, timeout_s), on_start)
+        return await _run(what, argv, timeout_s, folder, file, file, min(GRACE_S, timeout_s), on_start)
 
 
 async def _run(
@@ -51,14 +53,15 @@ async def _run(
     argv: Sequence[str],
     timeout_s: float,
     folder: Path,
-    output: IO[bytes],
+    stdout: IO[bytes],
+    stderr: IO[bytes],
     grace_s: float,
     on_start: OnStart | None = None,
 ) -> CommandResult:
     try:
         # In a session of its own, so that Ctrl-C reaches neither it nor a server that it leaves running.
         process = subprocess.Popen(
-            argv, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            argv, cwd=folder, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
         )
     except (OSError, ValueError) as error:
         return CommandResult(what, f"could not be started ({getattr(error, 'strerror', error)})", "")
@@ -74,7 +77,10 @@ async def _run(
         problem = f"did not end in {timeout_s:.3g} s"
     elif exit_code != 0:
         problem = f"exited with {exit_code}"
-    return CommandResult(what, problem, _end_of(output))
+    printed = _end_of(stdout)
+    if stderr is stdout:
+        return CommandResult(what, problem, printed)
+    return CommandResult(what, problem, f"{printed}\n{_end_of(stderr)}".strip(), stdout=printed)
 
 
 async def _wait_or_kill(process: subprocess.Popen[bytes], timeout_s: float) -> int | None:

@@ -5,7 +5,7 @@ Tags and field names are stored, so they never change. Class names may.
 
 from __future__ import annotations
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from markertrace.format.anvil import ANVIL
 from markertrace.plans.api.keys import Redactor
 from markertrace.plans.qualification.results import Qualification
+from markertrace.privacy import CommandOutput, FileName, Place, ProcessId, Prose, RequestMembers, ResponseId, SentId
 
 Mode = Literal["attach", "swap", "cpu"]
 PhaseName = Literal[
@@ -49,9 +50,9 @@ class Phase(_Event, tag="phase"):
 class Check(_Event, tag="check"):
     """One thing that was checked about a server or a case. One that failed fails the run."""
 
-    name: str
+    name: Prose
     status: CheckStatus
-    detail: str
+    detail: Prose
 
     @property
     def failed(self) -> bool:
@@ -61,14 +62,14 @@ class Check(_Event, tag="check"):
 class RunNote(_Event, tag="noted"):
     """A remark for the bundle's README."""
 
-    text: str
+    text: Prose
 
 
 class RunStopped(_Event, tag="stopped"):
     """Why the run ended early."""
 
     code: str
-    message: str
+    message: Prose
 
 
 # Processes.
@@ -78,7 +79,7 @@ class ProcessStarted(_Event, tag="started"):
     """A process that the run started, recorded so that it can be ended after a kill."""
 
     what: str
-    pid: int
+    pid: ProcessId
     #: Its start time by the kernel's clock, which tells it from a later process with the same id.
     ticks: str | None
 
@@ -87,11 +88,21 @@ class CommandResult(_Event, tag="ran"):
     """One of the site's commands ended. `problem` is None if it succeeded."""
 
     what: str
-    problem: str | None
-    command_output: str
+    problem: Prose | None
+    #: All that it printed, on either stream.
+    command_output: CommandOutput
+    #: Of a query, the part on standard output. A release did not keep it apart.
+    stdout: CommandOutput | None = None
 
     def redacted(self, redactor: Redactor) -> Self:
-        return replace(self, command_output=redactor.in_command_text(self.command_output))
+        stdout = self.stdout and redactor.in_command_text(self.stdout)
+        return replace(self, command_output=redactor.in_command_text(self.command_output), stdout=stdout)
+
+    def printed_the_same_as(self, other: CommandResult) -> bool:
+        """Warnings on standard error may have the time in them. It counts only if there is nothing else to go by."""
+        if None not in (self.stdout, other.stdout) and (self.stdout or other.stdout):
+            return self.stdout == other.stdout
+        return sorted(self.command_output.splitlines()) == sorted(other.command_output.splitlines())
 
 
 # Servers.
@@ -100,7 +111,7 @@ class CommandResult(_Event, tag="ran"):
 class CandidateFacts(_Event, tag="seen"):
     """What the first inspection learnt about the candidate. None stands for not known."""
 
-    model: str | None = None
+    model: Place | None = None
     images: list[str] = []
     format: str | None = None
     ranks: int | None = None
@@ -120,14 +131,14 @@ class CandidateFacts(_Event, tag="seen"):
 class CandidateStopped(_Event, tag="vacated"):
     """candidate.stop has run. With no problem, the candidate is gone."""
 
-    problem: str | None
+    problem: Prose | None
     #: The candidate may be what answers at the incumbent's address.
     in_the_way: bool = False
 
 
 class SmokeResult(msgspec.Struct):
     passed: bool
-    detail: str
+    detail: Prose
     file: str | None
     http_status: int | None = None
 
@@ -138,13 +149,13 @@ class IncumbentState(_Event, tag="incumbent"):
     when: Moment
     ready: bool
     #: From the server itself: its models and its version.
-    served: list[str]
+    served: list[Place]
     engine: dict[str, int] | None
     #: Each of these three is None where the swap file has no such command.
     identity: CommandResult | None
     admission: CommandResult | None
     resources: CommandResult | None
-    config_files: list[dict[str, str | None]]
+    config_files: list[dict[str, Place | None]]
     smoke: SmokeResult | None
 
     def redacted(self, redactor: Redactor) -> Self:
@@ -171,14 +182,14 @@ class Sending(_Event, tag="sending"):
     """A request is about to go out. It counts against the limit whatever happens next."""
 
     number: int
-    name: str
-    request_id: str
-    file: str
+    name: Prose
+    request_id: SentId
+    file: FileName
     #: It asks for token ids, so its reply can be reconciled with a trace.
     traced: bool
     #: Of a plan with cases: which one it is, and what a sweep set in it.
-    case: str | None = None
-    settings: dict[str, Any] = {}
+    case: Prose | None = None
+    settings: RequestMembers = {}
 
 
 class Replied(_Event, tag="replied"):
@@ -187,9 +198,9 @@ class Replied(_Event, tag="replied"):
     number: int
     http_status: int | None
     elapsed_s: float
-    problem: str | None
-    file: str | None
-    response_id: str | None
+    problem: Prose | None
+    file: FileName | None
+    response_id: ResponseId | None
     choices: int
 
 
@@ -197,21 +208,21 @@ class TraceGap(_Event, tag="untraced"):
     """Why the excerpt lacks all or part of an answered request's trace."""
 
     number: int
-    why: str
+    why: Prose
 
 
 class AnswerChecked(_Event, tag="judged"):
     """Whether a request got its case's right answer, in every choice. A release wrote None where it did not check."""
 
-    name: str
+    name: Prose
     right_answer: bool | None
     #: The same for each choice.
     by_choice: list[bool] = []
 
 
 class CaseSkipped(_Event, tag="skipped"):
-    name: str
-    why: str
+    name: Prose
+    why: Prose
 
 
 class SweepStarted(_Event, tag="sweeping"):
@@ -222,7 +233,7 @@ class SweepStarted(_Event, tag="sweeping"):
 class SweepHit(_Event, tag="hit"):
     """A request has the finding that the sweep hunts, so no more are sent."""
 
-    name: str
+    name: Prose
     code: str
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
 from markertrace.analyzers.receipts.entry import Entry
+from markertrace.privacy import FileName, Prose, RequestMembers, ResponseId
 
 
 class CodedMessage(msgspec.Struct, frozen=True):
     """A reason or a finding."""
 
     code: str
-    message: str = ""
+    message: Prose = ""
 
 
 class RecordedClose(msgspec.Struct, frozen=True):
@@ -33,20 +33,20 @@ class RecordedChoice(msgspec.Struct, frozen=True):
 
 
 class RequestOutcome(msgspec.Struct):
-    name: str
+    name: Prose
     #: Why there is no usable reply.
-    problem: str | None
+    problem: Prose | None
     right_answer: bool | None
     #: One for each choice. Empty if the request was not analyzed.
     judged: list[RecordedChoice]
     #: Why the excerpt lacks all or part of its trace.
-    trace_problem: str | None = None
-    case: str | None = None
+    trace_problem: Prose | None = None
+    case: Prose | None = None
     #: What a sweep set in it, the seed included.
-    settings: dict[str, Any] = {}
+    settings: RequestMembers = {}
     #: Its body, as it was sent.
-    file: str | None = None
-    response_id: str | None = None
+    file: FileName | None = None
+    response_id: ResponseId | None = None
     #: `right_answer` for each choice. It is true only if all of these are.
     right_by_choice: list[bool] = []
 

@@ -32,6 +32,7 @@ from markertrace.plans.run.judged import RecordedChoice, RequestOutcome, recorde
 from markertrace.plans.run.sweep_result import SweepResult, draws_of, sweep_result
 from markertrace.plans.servers.restoration import Restoration
 from markertrace.plans.spec.plan import Plan
+from markertrace.privacy import Prose
 
 #: The answer of a run in which no response has the close that the plan asks about.
 NOT_EXERCISED = "not exercised"
@@ -45,10 +46,10 @@ class ReceiptSummary(msgspec.Struct):
 
 
 class RunOutcome(msgspec.Struct, tag_field="schema", tag="markertrace-run/1", kw_only=True):
-    plan: str
+    plan: Prose
     status: Literal["passed", "failed"]
     labels: list[str]
-    question: str
+    question: Prose
     answer: str
     stopped: list[RunStopped]
     request_limit: int
@@ -59,7 +60,7 @@ class RunOutcome(msgspec.Struct, tag_field="schema", tag="markertrace-run/1", kw
     candidate: CandidateFacts | None
     checks: list[Check]
     restoration: Restoration | None
-    notes: list[str]
+    notes: list[Prose]
     qualification: Qualification | None = None
     sweep: SweepResult | None = None
 

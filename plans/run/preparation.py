@@ -77,7 +77,7 @@ def _parse_attestation(content: bytes, path: Path) -> Attestation:
 def _require_attestation_fits(attestation: Attestation, path: Path, job: Job) -> None:
     if attestation.status != "passed":
         raise Refused(f"{path} did not pass. Build the image again.")
-    if job.plan.candidate.digest not in (None, attestation.image.digest):
+    if job.plan.candidate.digest not in (None, *attestation.digests):
         raise Refused(f"{path} is for another image than the plan's, {attestation.image.digest}. Attest the plan's.")
     built = {patch.name: patch.digest for patch in attestation.patches}
     locked = job.lock.patches.items()

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from markertrace.bundles.layout import REPRODUCTION
-from markertrace.bundles.publishing.rewrite import literal_json
 from markertrace.plans.recording.journal import Journal
 from markertrace.plans.run.judged import RequestOutcome
 from markertrace.plans.run.sweep_result import Hunt
@@ -49,8 +48,9 @@ def reproduction(plan: Plan, hunt: Hunt, hit: RequestOutcome, journal: Journal) 
 
 
 def _inline(body: object) -> str:
-    """JSON, as TOML has no null. It has a line to itself, where publishing reads it as JSON."""
-    return f"'''\n{literal_json(json.dumps(body))}\n'''"
+    """JSON, as TOML has no null. The escape keeps it from ending its own triple quotes."""
+    text = json.dumps(body).replace("''", "'\\u0027")
+    return f"'''\n{text}\n'''"
 
 
 def _table(header: str, members: Mapping[str, object]) -> list[str]:

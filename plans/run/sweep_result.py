@@ -19,15 +19,16 @@ from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, UNKNOWN
 from markertrace.asked import asked_in
 from markertrace.chance import Share, Value, rate_ruled_out, share_in
 from markertrace.plans.run.judged import RequestOutcome
+from markertrace.privacy import Prose, RequestMembers
 
 #: By a request's name, the luck that each of its choices rests on.
 Draws = Mapping[str, Sequence[Hashable]]
 
 
 class SettingRow(msgspec.Struct, frozen=True):
-    case: str
+    case: Prose
     #: Without the seed.
-    settings: dict[str, Any]
+    settings: RequestMembers
     requests: int
     unknown: int
     #: Of the known requests, those with a forced close.
@@ -41,7 +42,7 @@ class Hunt(msgspec.Struct, frozen=True):
     finding: str
     result: Literal["reproduced", "not reproduced", "unknown"]
     #: The name of the first request that has it, and how many were sent after that one.
-    hit: str | None = None
+    hit: Prose | None = None
     sent_after_hit: int = 0
     #: Without a hit: how many known requests share no luck. In so many, any higher rate would very likely have shown.
     independent_tries: int | None = None

@@ -105,6 +105,7 @@ def _check_attestation(attestation: Attestation, facts: CandidateFacts) -> Check
     digest = attestation.image.digest
     if not facts.images:
         return Check("attestation", "unverified", "It passed, but nothing shows that its image is the one serving.")
-    if digest not in facts.images:
-        return Check("attestation", "failed", f"The attestation is for another image, {digest}.")
+    if set(attestation.digests).isdisjoint(facts.images):
+        advice = "If an archive was loaded into an engine, attest the id that the engine gave it."
+        return Check("attestation", "failed", f"The attestation is for another image, {digest}. {advice}")
     return Check("attestation", "passed", f"It passed for {digest}.")

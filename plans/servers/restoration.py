@@ -98,7 +98,7 @@ def _compare(before: IncumbentState, after: IncumbentState) -> list[Check]:
 def _compare_identity(before: CommandResult | None, after: CommandResult | None) -> Check:
     if not (before and after):
         return Check("identity", "unverified", "The swap file has no incumbent.identity.")
-    same = not after.problem and before.command_output == after.command_output
+    same = not after.problem and after.printed_the_same_as(before)
     return _check("identity", same, "incumbent.identity printed something else than before.")
 
 

@@ -14,6 +14,7 @@ from markertrace.analyzers.analysis import analyzer_sha256
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.plans.spec import tomlfiles
 from markertrace.plans.spec.plan import PlanFile
+from markertrace.privacy import Prose
 from markertrace.runtime_patches.patches import catalog
 
 
@@ -26,14 +27,14 @@ class SourceIdentity(msgspec.Struct, frozen=True):
 
 
 class Lock(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="schema", tag="markertrace-lock/1"):
-    plan: str
+    plan: Prose
     plan_sha256: str
     rules: str
     source: SourceIdentity
     analyzer_sha256: str
     patches: dict[str, str]
     #: The hash of each file that a case names, by the case.
-    saved_requests: dict[str, str] = {}
+    saved_requests: dict[Prose, str] = {}
 
 
 def freeze(file: PlanFile) -> Lock:

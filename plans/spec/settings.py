@@ -41,14 +41,17 @@ class RequestSettings(Struct, frozen=True, omit_defaults=True):
     stop: list[str] | None = None
     stop_token_ids: list[int] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    return_token_ids: Literal[True] | None = None
-    include_reasoning: Literal[True] | None = None
+    return_token_ids: bool | None = None
+    include_reasoning: bool | None = None
     #: Any other member, sent as it is.
     extra: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if "thinking_token_budget" in (self.chat_template_kwargs or {}):
             raise ValueError("vLLM ignores thinking_token_budget in chat_template_kwargs. Move it up one level")
+        for key in ("return_token_ids", "include_reasoning"):
+            if getattr(self, key) is False:
+                raise ValueError(f"`{key}` cannot be false, as the analysis needs what it returns. Remove it")
         reserved = {"model", "messages", "stream", "n", *self.__struct_fields__}
         if taken := reserved.intersection(self.extra or {}):
             raise ValueError(f"`{min(taken)}` cannot go under extra: the plan or the runner sets it. Take it out")

@@ -32,6 +32,7 @@ def attest(source: ImageSource, receipt: BuildReceipt, receipt_sha256: str | Non
         platforms=[image.platform for image in source.images],
         build_receipt_sha256=receipt_sha256,
         reasons=reasons,
+        other_ids=[each for each in source.other_ids if each != source.digest],
     )
 
 
@@ -101,6 +102,7 @@ def _layer_is_ours(image: Image, expected: PlatformBuild, exact: bool) -> Iterat
     ours, *extra = image.layers[count:]
     for number, layer in enumerate(extra, start=count + 2):
         yield ImageFault("extra_layer", f"layer {number}, {layer.diff_id}, is one more than was built.")
+    verify(ours)
     found = listing(ours)
     changed = sorted(path for path in {*found, *expected.files} if found.get(path) != expected.files.get(path))
     if changed:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from markertrace.errors import MarkertraceError
-from markertrace.files import write_new
+from markertrace.files import new_folder, write_new
 from markertrace.runtime_patches.image import opening
 from markertrace.runtime_patches.image.archives import write_archive
 from markertrace.runtime_patches.image.build_record import BuildReceipt, Pinned
@@ -36,13 +35,9 @@ def write_context(base: Reference, recipe: Recipe, folder: Path, registry: Regis
         distinct_layers = {(each.tar, *each.record.labels.values()) for each in prepared}
         if len(distinct_layers) > 1:
             _require_one_platform(source, recipe, "These platforms need different layers, and a context")
-        folder.mkdir()
-        try:
-            write_new(folder / "layer.tar", prepared[0].tar)
-            write_new(folder / "Containerfile", _containerfile(source, prepared).encode())
-        except BaseException:
-            shutil.rmtree(folder)
-            raise
+        with new_folder(folder) as draft:
+            write_new(draft / "layer.tar", prepared[0].tar)
+            write_new(draft / "Containerfile", _containerfile(source, prepared).encode())
         return receipt_of(source, prepared, None)
 
 
@@ -62,7 +57,7 @@ def _through_archive(
     archive = scratch / "image.tar"
     write_archive(archive, image, str(to))
     if isinstance(base, LocalId):
-        return Pinned(opening.load(archive, image.id, to), image.id)
+        return Pinned(opening.load(archive, image, to), image.id)
     registry.push(archive, image.id, to)
     return _pushed(to, registry)
 

@@ -11,6 +11,7 @@ import msgspec
 
 from markertrace.errors import MarkertraceError
 from markertrace.files import indented_json, read_limited
+from markertrace.privacy import Place, Prose
 from markertrace.runtime_patches.builds.files import sha256
 from markertrace.runtime_patches.builds.ledger import Change
 from markertrace.runtime_patches.image.images import Digest, Image
@@ -29,11 +30,11 @@ _SETTINGS = ("Cmd", "Entrypoint", "Env", "ExposedPorts", "Healthcheck", "StopSig
 
 class ImageFault(msgspec.Struct):
     code: str
-    message: str
+    message: Prose
 
 
 class Pinned(msgspec.Struct):
-    name: str
+    name: Place
     digest: Digest
 
 
@@ -52,7 +53,7 @@ class PlatformBuild(msgspec.Struct):
     vllm_root: str
     patches: list[PatchOutcome]
     unlisted: bool
-    labels: dict[str, str]
+    labels: dict[str, Place]
     layer: Digest
     files: dict[str, str]
     #: vLLM's own files, in the base and in the result.
@@ -83,6 +84,12 @@ class Attestation(msgspec.Struct, tag_field="schema", tag="markertrace-attestati
     #: None where the layer was composed again from the base.
     build_receipt_sha256: str | None
     reasons: list[ImageFault]
+    #: What an engine may call the same image, in place of `image.digest`.
+    other_ids: list[Digest] = []
+
+    @property
+    def digests(self) -> list[str]:
+        return [self.image.digest, *self.other_ids]
 
 
 def patches_label(outcomes: Sequence[PatchOutcome]) -> str:

@@ -21,13 +21,15 @@ import msgspec
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.builds.files import sha256
 from markertrace.runtime_patches.image.programs import Program
+from markertrace.runtime_patches.image.progress import showing_progress
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 _Word = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,40}\Z")]
 Document = TypeVar("Document")
 
 _CHUNK = 1 << 20
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+GZIP, ZSTD, PLAIN = "gzip", "zstd", "plain tar"
+_MAGIC = {GZIP: b"\x1f\x8b", ZSTD: b"\x28\xb5\x2f\xfd"}
 
 
 class RootFs(msgspec.Struct):
@@ -50,6 +52,8 @@ class Layer:
     blob: str | None
     size: int
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+    #: What a registry's manifest says that it is.
+    media_type: str = ""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ class ImageSource:
     name: str
     digest: str
     images: tuple[Image, ...]
+    #: Docker's containerd store knows a local image by a manifest's digest, and not by its configuration's.
+    other_ids: tuple[str, ...] = ()
 
     def choose(self, platforms: Sequence[str]) -> tuple[Image, ...]:
         """The images for these platforms, or all of them if none is named."""
@@ -142,19 +148,18 @@ class _HashingReader(io.RawIOBase):
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream = stream
         self.hash = hashlib.sha256()
+        self.size = 0
 
     def read(self, size: int = -1) -> bytes:
         chunk = self.stream.read(size)
         self.hash.update(chunk)
+        self.size += len(chunk)
         return chunk
 
 
-def is_gzip(raw: IO[bytes]) -> bool:
-    return _magic(raw).startswith(_GZIP)
-
-
-def _magic(raw: IO[bytes]) -> bytes:
-    return cast(io.BufferedReader, raw).peek(4)[:4]
+def compression_of(raw: IO[bytes]) -> str:
+    start = cast(io.BufferedReader, raw).peek(4)
+    return next((name for name, magic in _MAGIC.items() if start.startswith(magic)), PLAIN)
 
 
 def _drain(stream: IO[bytes] | _HashingReader) -> None:
@@ -163,11 +168,11 @@ def _drain(stream: IO[bytes] | _HashingReader) -> None:
 
 
 @contextlib.contextmanager
-def _uncompressed(raw: IO[bytes]) -> Iterator[IO[bytes]]:
-    if is_gzip(raw):
+def uncompressed(raw: IO[bytes]) -> Iterator[IO[bytes]]:
+    if compression_of(raw) == GZIP:
         yield cast(IO[bytes], gzip.GzipFile(fileobj=raw))
         return
-    if _magic(raw) != _ZSTD:
+    if compression_of(raw) == PLAIN:
         yield raw
         return
     with tempfile.NamedTemporaryFile(prefix="markertrace-") as copy:
@@ -178,11 +183,17 @@ def _uncompressed(raw: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def _verified(layer: Layer) -> Iterator[IO[bytes]]:
+def _verified(layer: Layer, check_media_type: bool = False) -> Iterator[IO[bytes]]:
     """The uncompressed layer. On the way out, raises Refused unless it was the one that the image claims."""
-    with layer.open() as raw:
+    stream = _HashingReader(io.BytesIO())
+
+    def progress() -> str:
+        return f"Reading the layer {layer.diff_id:.19}, of {layer.size >> 20:,} MiB: {stream.size >> 20:,} MiB unpacked"
+
+    with showing_progress(progress), layer.open() as raw:
+        compression = compression_of(raw)
         try:
-            with _uncompressed(raw) as tar:
+            with uncompressed(raw) as tar:
                 stream = _HashingReader(tar)
                 yield cast(IO[bytes], stream)
                 _drain(stream)
@@ -192,10 +203,14 @@ def _verified(layer: Layer) -> Iterator[IO[bytes]]:
             _drain(raw)
     if found != layer.diff_id:
         raise Refused(f"The layer {layer.diff_id} is really {found}. The image was damaged or edited: get it again.")
+    stated = next((name for name in _MAGIC if layer.media_type.endswith(name)), PLAIN)
+    if check_media_type and layer.media_type and stated != compression:
+        raise Refused(f"The layer {layer.diff_id} is labelled {stated} and is {compression}. Build the image again.")
 
 
 def verify(layer: Layer) -> None:
-    with _verified(layer):
+    """Raises Refused unless the layer has the content and the compression that the image claims."""
+    with _verified(layer, check_media_type=True):
         pass
 
 

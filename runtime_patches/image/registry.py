@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.runtime_patches.image.images import Digest, Image, ImageSource, Layer, decode, decode_config, digest_of
 from markertrace.runtime_patches.image.programs import Program, ProgramFailed
+from markertrace.runtime_patches.image.progress import showing_progress
 from markertrace.runtime_patches.image.references import Remote
 
 _ABSENT = ("MANIFEST_UNKNOWN", "NAME_UNKNOWN", "NOT_FOUND", "404 Not Found")
+_WHY_SLOW = "From another registry every layer of the base is copied, for each platform; --platform picks one"
 
 
 class _ManifestPlatform(msgspec.Struct):
@@ -23,6 +27,7 @@ class _ManifestPlatform(msgspec.Struct):
 class _Descriptor(msgspec.Struct):
     digest: Digest
     size: int
+    media_type: str = msgspec.field(default="", name="mediaType")
     platform: _ManifestPlatform | None = None
 
 
@@ -52,7 +57,8 @@ class Registry:
     def append(self, base: Remote, layer: Path, labels: Mapping[str, str], repository: str) -> Remote:
         """Push the base with one more layer, by digest. Within one registry, the base's layers are not sent again."""
         flags = [f"--label={key}={value}" for key, value in labels.items()]
-        pushed = self._crane.run("mutate", str(base), f"--append={layer}", *flags, f"--repo={repository}")
+        with showing_progress(lambda: f"Pushing to {repository}. {_WHY_SLOW}"):
+            pushed = self._crane.run("mutate", str(base), f"--append={layer}", *flags, f"--repo={repository}")
         return Remote(repository, digest=pushed.decode().strip().rpartition("@")[2])
 
     def tag(self, images: Sequence[Remote], tag: Remote, *, as_index: bool) -> None:
@@ -66,7 +72,8 @@ class Registry:
 
     def push(self, archive: Path, image_id: str, tag: Remote) -> None:
         if not self._holds(tag, [image_id]):
-            self._crane.run("push", str(archive), str(tag))
+            with showing_progress(lambda: f"Pushing {archive.stat().st_size >> 20:,} MiB to {tag}"):
+                self._crane.run("push", str(archive), str(tag))
 
     def _holds(self, tag: Remote, image_ids: Sequence[str]) -> bool:
         """Whether `tag` names these images already. Refuses to move a tag that names others."""
@@ -93,9 +100,11 @@ class Registry:
             raise MarkertraceError(f"{reference} is not a runnable image. Give the digest of one, or of their index.")
         raw = self._crane.run("blob", str(reference.at(manifest.config.digest)))
         config = decode_config(raw, len(manifest.layers), str(reference))
-        read = functools.partial(self._crane.stream, "blob")
         layers = tuple(
-            Layer(diff_id, blob.digest, blob.size, functools.partial(read, str(reference.at(blob.digest))))
+            Layer(diff_id, blob.digest, blob.size, functools.partial(self._blob, reference, blob), blob.media_type)
             for diff_id, blob in zip(config.rootfs.diff_ids, manifest.layers, strict=True)
         )
         return Image(raw, config, layers, reference.digest)
+
+    def _blob(self, reference: Remote, blob: _Descriptor) -> AbstractContextManager[IO[bytes]]:
+        return self._crane.stream("blob", str(reference.at(blob.digest)))

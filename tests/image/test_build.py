@@ -211,7 +211,16 @@ def test_a_layer_in_zstd_is_read(rig, small_base, tmp_path):
     require("zstd")
     layer = rig.layer({SITE: small_copy("0.35.0", tmp_path)})
     subprocess.run(["zstd", "--quiet", layer], check=True)
-    assert "vLLM 0.35.0" in rig.markertrace("patch", "check", rig.append(small_base, f"{layer}.zst"))
+    base = rig.append(small_base, f"{layer}.zst")
+    assert "vLLM 0.35.0" in rig.markertrace("patch", "check", base)
+    receipt, path = rig.build(base)
+    result = receipt["image"]["name"]
+    assert rig.manifest(result)["layers"][:-1] == rig.manifest(base)["layers"]
+    assert rig.attest(result, path)["status"] == "passed"
+    # A full `crane validate` takes every layer for gzip, so it fails on this base as well.
+    assert rig.crane("validate", "--fast", "--remote", result).startswith("PASS")
+    with pytest.raises(AssertionError, match="gzip: invalid header"):
+        rig.crane("validate", "--remote", base)
 
 
 def test_a_blob_that_rotted_in_the_registry_is_refused(rig, small_base):

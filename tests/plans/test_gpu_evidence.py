@@ -1,5 +1,6 @@
 """A local server answers with the real GPU run's response, and appends that run's trace to its log."""
 
+import re
 import signal
 
 import pytest
@@ -48,7 +49,10 @@ def test_one_probe_goes_out_and_the_question_is_not_exercised(gpu):
     assert probe.items() >= (constants | {"top_p": 0.95, "return_token_ids": True}).items()
     assert "Beside it: unknown under exact/1" in printed
     assert gpu.outcome["requests"][0]["right_answer"] and gpu.check("idle") == gpu.check("tp") == "unverified"
-    assert markertrace("bundle", "publish", "out")[0] == 0
+    # The recorded response has a hash that its authors added, and that is none of the bundle's.
+    [their_hash] = re.findall(r'"native_source_sha256": "(\w+)"', next(gpu.out.glob("responses/*")).read_text())
+    assert markertrace("bundle", "publish", "out")[0] == 1
+    assert markertrace("bundle", "publish", "out", "--redact", their_hash)[0] == 0
     assert list(run_readme_commands("out-public")) == [(0, 0), (1, 1)]
 
 

@@ -1,1 +1,0 @@
-"""Makes a copy of a bundle that is safe to show to others."""

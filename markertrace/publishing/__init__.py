@@ -1,0 +1,1 @@
+"""Makes a public copy of a bundle. `publish.py` lists the steps."""

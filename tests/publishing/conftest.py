@@ -1,0 +1,3 @@
+from tests.plans.rig import rig
+
+__all__ = ["rig"]

@@ -10,6 +10,8 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 if not __package__:
     # Run as a script. The checkout's own code is used, even where another copy is installed or symlinks were lost.
@@ -17,6 +19,7 @@ if not __package__:
     __import__("markertrace").__path__.append(sys.path[0])
 
 from markertrace.analyzers.analysis import analyze
+from markertrace.analyzers.bundle import sealed_arguments
 from markertrace.analyzers.findings.finding import CODES, NEED_A_RESPONSE, NEED_A_TRACE, NEED_THE_REQUEST
 from markertrace.analyzers.findings.vocabulary import FAMILIES
 from markertrace.analyzers.receipts.receipt import Receipt
@@ -25,40 +28,43 @@ from markertrace.analyzers.verdicts.codes import RECONCILED, UNKNOWN, Code
 from markertrace.errors import MarkertraceError
 from markertrace.exits import exit_code_of
 from markertrace.files import require_new, write_new
+from markertrace.terminal import OUTPUT_FLAGS, Parser, coloured
 
-_EXITS = (
-    "Exit 0: reconciled. Exit 1: unknown, or a --fail-on finding; the receipt is still written. Exit 2: cannot run."
-)
+_DESCRIPTION = """Say whether the thinking budget forced each close of the reasoning, or the model wrote it.
+
+    It exits 1 if the trace does not confirm every response, if all is unknown, or for a --fail-on finding.
+    It exits 2 if it cannot run.
+
+    Example:
+      markertrace analyze examples/demo
+      markertrace analyze --logs server.log --response response.json --output receipt.json
+"""
+_FILE_FLAGS = {
+    "--logs": "The server's logs: files, folders, or - for standard input. Without any, you get findings only.",
+    "--response": "API responses. Without any, every request in the logs is judged.",
+    "--request": "The request bodies, in the responses' order, for findings about their fields.",
+    "--startup-logs": "Logs that hold the selftest's receipts, if --logs does not.",
+}
 
 
-def _parser(prog: str | None) -> argparse.ArgumentParser:
-    summary = __doc__.splitlines()[0]
-    parser = argparse.ArgumentParser(prog=prog, description=summary, epilog=_EXITS, allow_abbrev=False)
-    files = {
-        "--logs": "the server's logs: files, folders, or - for standard input; without any, findings only",
-        "--response": "API responses; without any, every request in the logs is judged",
-        "--startup-logs": "logs that hold the selftest receipts, if --logs does not",
-        "--request": "the request bodies, in the responses' order, for findings about their fields",
-    }
-    for flag, text in files.items():
-        parser.add_argument(flag, nargs="+", action="extend", metavar="F", help=text)
+def _parser(prog: str | None) -> Parser:
+    parser = Parser(prog, _DESCRIPTION, "[BUNDLE]")
     add = parser.add_argument
-    add("--id", nargs="+", action="extend", metavar="ID", help="only the requests with these response or request ids")
-    add("--since", metavar="T", help="only the requests from then on: an age such as 1h or 30m, or an ISO time")
-    add("--until", metavar="T", help="only the requests up to then")
-    add(
-        "--rules",
-        metavar="R",
-        help="exact or stop-aware, or a version such as stop-aware/1 (default: by the trace's format)",
-    )
-    add("--planned-rules", metavar="R", help="the rules that a plan froze; any others make a re-analysis")
-    add("--ranks", nargs="+", metavar="N", help="for marker-trace/v1: a count, or a list such as 0,1 (default: 0,1)")
-    add("--tokenizer", metavar="T", help="a tokenizer.json, its folder or a model's name, for findings about text")
-    add("--family", choices=FAMILIES, metavar="NAME", help=f"the model's family: {', '.join(FAMILIES)}")
-    add("--fail-on", nargs="+", action="extend", metavar="CODE", help="exit 1 if any request has this finding")
-    add("--output", metavar="F", help="write the receipt, or the rows, to this new file")
-    add("--format", choices=("table", "json", "jsonl"), default="table", help="jsonl gives a row for each request")
-    add("--json", action="store_const", dest="format", const="json", help="print the receipt in place of the table")
+    add("bundle", nargs="?", type=Path, metavar="BUNDLE", help="A bundle's folder, in place of logs and responses.")
+    for flag, text in _FILE_FLAGS.items():
+        add(flag, nargs="+", action="extend", metavar="FILE", help=text)
+    add("--id", nargs="+", action="extend", metavar="ID", help="Only the requests with these response or request ids.")
+    add("--since", metavar="TIME", help="Only the requests from then on: an age such as 1h or 30m, or an ISO time.")
+    add("--until", metavar="TIME", help="Only the requests up to then.")
+    add("--tokenizer", metavar="PATH", help="A tokenizer.json, its folder or a model's name, for findings about text.")
+    add("--family", choices=FAMILIES, metavar="NAME", help=f"The model's family: {', '.join(FAMILIES)}.")
+    add("--fail-on", nargs="+", action="extend", metavar="CODE", help="Exit 1 if any request has this finding.")
+    add(*OUTPUT_FLAGS, metavar="FILE", help="Write the receipt, or the rows, to this new file.")
+    add("--format", choices=("table", "json", "jsonl"), default="table", help="jsonl gives a row for each request.")
+    add("--json", action="store_const", dest="format", const="json", help="Print the receipt in place of the table.")
+    add("--rules", metavar="NAME", help="exact, stop-aware, or a version such as stop-aware/1. Default: the format's.")
+    add("--planned-rules", metavar="NAME", help="The rules that a plan froze. Any others make a re-analysis.")
+    add("--ranks", nargs="+", metavar="N", help="For marker-trace/v1: a count, or a list such as 0,1. Default: 0,1.")
     return parser
 
 
@@ -96,10 +102,31 @@ class _ProgressLine:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _check_flags(options: argparse.Namespace, fail_on: list[str]) -> None:
-    needs = {"request": NEED_THE_REQUEST, "response": NEED_A_RESPONSE, "logs": NEED_A_TRACE}
+def _evidence(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `analyze` that say what to read, and under which rules."""
+    files = {
+        "logs": options.logs,
+        "responses": options.response,
+        "startup_logs": options.startup_logs,
+        "requests": options.request,
+    }
+    rules = {"rules": options.rules, "planned_rules": options.planned_rules, "ranks": _ranks(options.ranks)}
+    given = {name: value for name, value in (files | rules).items() if value is not None}
+    if options.bundle is None:
+        return given
+    if any(files.values()):
+        raise MarkertraceError(f"{options.bundle} follows no flag. Give a bundle, or --logs and --response, not both.")
+    return sealed_arguments(options.bundle) | given
+
+
+def _check_flags(options: argparse.Namespace, evidence: dict[str, Any], fail_on: list[str]) -> None:
+    needs = {
+        "--request": ("requests", NEED_THE_REQUEST),
+        "--response": ("responses", NEED_A_RESPONSE),
+        "--logs": ("logs", NEED_A_TRACE),
+    }
     for code in fail_on:
-        if lacking := [f"--{flag}" for flag, codes in needs.items() if code in codes and not getattr(options, flag)]:
+        if lacking := [flag for flag, (name, codes) in needs.items() if code in codes and name not in evidence]:
             raise MarkertraceError(f"--fail-on {code} could never fail without {' and '.join(lacking)}. Add that.")
     if options.request and not options.response:
         raise MarkertraceError("--request is matched to responses by order. Add --response.")
@@ -107,17 +134,11 @@ def _check_flags(options: argparse.Namespace, fail_on: list[str]) -> None:
         require_new(options.output)
 
 
-def _analyze(options: argparse.Namespace) -> Receipt:
+def _analyze(options: argparse.Namespace, evidence: dict[str, Any]) -> Receipt:
     progress = _ProgressLine()
     try:
         return analyze(
-            logs=options.logs,
-            responses=options.response,
-            startup_logs=options.startup_logs or (),
-            requests=options.request or (),
-            rules=options.rules,
-            planned_rules=options.planned_rules,
-            ranks=_ranks(options.ranks),
+            **evidence,
             tokenizer=options.tokenizer,
             family=options.family,
             ids=options.id,
@@ -135,7 +156,8 @@ def _write(receipt: Receipt, options: argparse.Namespace) -> None:
         write_new(options.output, content())
     rows_went_to_a_file = options.format == "jsonl" and options.output
     if options.format == "table" or rows_went_to_a_file:
-        sys.stdout.buffer.write(f"{render_receipt(receipt)}\n".encode(sys.stdout.encoding, "backslashreplace"))
+        table = coloured(render_receipt(receipt))
+        sys.stdout.buffer.write(f"{table}\n".encode(sys.stdout.encoding, "backslashreplace"))
     else:
         sys.stdout.buffer.writelines(content())
     sys.stdout.flush()
@@ -152,13 +174,14 @@ def _has_failed(receipt: Receipt, has_responses: bool) -> bool:
 
 def _run(options: argparse.Namespace) -> int:
     fail_on = _finding_codes(options.fail_on)
-    _check_flags(options, fail_on)
-    receipt = _analyze(options)
+    evidence = _evidence(options)
+    _check_flags(options, evidence, fail_on)
+    receipt = _analyze(options, evidence)
     _write(receipt, options)
     if found := [code for code in fail_on if code in receipt.head["summary"]["findings"]]:
         print(f"markertrace: failing on the finding {', '.join(found)}", file=sys.stderr)
         return 1
-    return 1 if _has_failed(receipt, bool(options.response)) else 0
+    return 1 if _has_failed(receipt, "responses" in evidence) else 0
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:

@@ -1,1 +1,1 @@
-"""Every figure is a ratio of two things measured in one run. docs/performance.md holds the results."""
+"""Every figure is a ratio of two things measured in one run. docs/reference/performance.md holds the results."""

@@ -1,1 +1,1 @@
-"""The GPU kit: one folder that checks markertrace on a machine with a GPU and no vLLM. See docs/gpu.md."""
+"""The GPU kit: one folder that checks markertrace on a machine with a GPU and no vLLM. See docs/guides/gpu-ci.md."""

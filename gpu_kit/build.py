@@ -44,7 +44,7 @@ def build(target: Path) -> None:
 def _files() -> Iterator[tuple[str, Path]]:
     """Each file's name in the kit, and where it comes from."""
     yield "run.py", CHECKOUT / "gpu_kit/run.py"
-    yield "README.md", CHECKOUT / "docs/gpu.md"
+    yield "README.md", CHECKOUT / "docs/guides/gpu-ci.md"
     yield "LICENSE", CHECKOUT / "LICENSE"
     for folder in ("benchmarks", "gpu_kit"):
         for path in (CHECKOUT / folder).glob("*.py"):

@@ -1,6 +1,6 @@
 """Says whether vLLM's thinking budget forced a reasoning close or the model sampled it.
 
-For vLLM's LLM and AsyncLLM there are `enable()` and `loss_mask(output)`, which docs/rl.md describes.
+For vLLM's LLM and AsyncLLM there are `enable()` and `loss_mask(output)`, which docs/guides/train.md describes.
 """
 
 from typing import TYPE_CHECKING

@@ -33,7 +33,14 @@ _NOT_IN_THE_IMAGE = (
     "studies/",
 )
 #: These write traces, or only show a receipt.
-_NOT_IN_THE_ANALYZER = ("runtime_patches/", "selftests/", "analyzers/analyze.py", "analyzers/receipts/table.py")
+_NOT_IN_THE_ANALYZER = (
+    "analyzers/analyze.py",
+    "analyzers/receipts/plain_words.py",
+    "analyzers/receipts/table.py",
+    "runtime_patches/",
+    "selftests/",
+    "terminal.py",
+)
 
 
 def all_files() -> dict[str, Path]:

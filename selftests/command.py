@@ -17,24 +17,31 @@ from markertrace.format.header import CUDA, FAILED, PASSED, V1, V2
 from markertrace.selftests import loading
 from markertrace.selftests.junit import junit_xml
 from markertrace.selftests.results import NOT_RUN, SelftestReceipt
+from markertrace.terminal import OUTPUT_FLAGS, Parser, coloured
 from markertrace.text import printable
 
 SCHEMA = "markertrace-selftest-run/1"
 _FROM_A_WHEEL = "unpacked wheel, with stand-ins for all but its sampler"
+_DESCRIPTION = """Check that the tracer and vLLM's sampler are right on every visible GPU. It needs no model.
+
+    It exits 0 if they pass, 1 if they fail or the build is refused, and 2 if it cannot run.
+
+    Example:
+      markertrace selftest --output selftest.json --junit selftest.xml
+"""
 
 
-def _parser(prog: str) -> argparse.ArgumentParser:
-    exits = "Exit 0: passed. Exit 1: failed or refused. Exit 2: cannot run; the JUnit file is still written."
-    parser = argparse.ArgumentParser(prog, description=__doc__, epilog=exits, allow_abbrev=False)
+def _parser(prog: str) -> Parser:
+    parser = Parser(prog, _DESCRIPTION)
     add = parser.add_argument
-    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu uses Triton's interpreter, on smaller shapes")
-    add("--output", metavar="F", help="write the JSON receipt to this new file")
-    add("--junit", metavar="F", help="write JUnit XML to this new file")
-    add("--json", action="store_true", help="print the receipt in place of the summary")
-    add("--vllm-source", metavar="DIR", type=Path, help="test an unpacked wheel; needs only torch and triton")
-    add("--runner", choices=(V1, V2), help="whose marker gate to run; by default the newest that has a budget")
-    add("--require-cupy", action="store_true", help="do not run without the CuPy witness")
-    add("--waive", choices=("sampling",), help="skip that gate; the receipt says so")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu uses Triton's interpreter, on smaller shapes.")
+    add(*OUTPUT_FLAGS, metavar="FILE", help="Write the JSON receipt to this new file.")
+    add("--junit", metavar="FILE", help="Write JUnit XML to this new file, even if the selftest cannot run.")
+    add("--json", action="store_true", help="Print the receipt in place of the summary.")
+    add("--vllm-source", metavar="DIR", type=Path, help="Test an unpacked wheel. It needs only torch and triton.")
+    add("--runner", choices=(V1, V2), help="Whose marker gate to run. Default: the newest runner that has a budget.")
+    add("--require-cupy", action="store_true", help="Do not run without CuPy, which checks the result a second way.")
+    add("--waive", choices=("sampling",), help="Skip that gate. The receipt says so.")
     return parser
 
 
@@ -99,7 +106,7 @@ class _SelftestRun:
                     write_new(path, content)
             except MarkertraceError as failure:  # the other file is still wanted
                 error = MarkertraceError(f"{error}\n{failure}") if error else failure
-        self._stdout.write(text if self._options.json else self._summary())
+        self._stdout.write(text if self._options.json else coloured(self._summary(), self._stdout))
         self._stdout.flush()
         if error:
             print(f"markertrace: {printable(str(error), lines=True)}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""docs/architecture.md stays true to the tree."""
+"""docs/reference/architecture.md stays true to the tree."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-PAGE = (ROOT / "docs" / "architecture.md").read_text()
+PAGE = (ROOT / "docs/reference/architecture.md").read_text()
 SIZES = re.findall(r"(?m)^\| [^|]+ \| (`[^|]+) \| ([0-9,]+) \|$", PAGE)
 
 

@@ -1,4 +1,4 @@
-"""A finding, and the list of their codes. docs/findings.md has an example of each."""
+"""A finding, and the list of their codes. docs/reference/findings.md has an example of each."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The known faults of the V1 model runner's budget, and which of them explains a missing or misplaced store.
 
 A fault is named only where the trace has its shape and the header shows a build that can have it. Some leave the same
-shape, so several may be named, the likeliest first. docs/findings.md has an example of each.
+shape, so several may be named, the likeliest first. docs/reference/findings.md has an example of each.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ MAX_HELD_BYTES = 16 << 20
 
 
 class Head(TypedDict):
-    """All of a receipt but its requests. docs/analyze.md describes each key."""
+    """All of a receipt but its requests. docs/reference/analyze.md describes each key."""
 
     schema: str
     status: Status

@@ -6,15 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from markertrace.analyzers.findings.finding import POST_STOP_TAIL
 from markertrace.analyzers.receipts.entry import Close, Entry, Output
 from markertrace.analyzers.receipts.no_trace import describe_hint
+from markertrace.analyzers.receipts.plain_words import answer, shaping, why_forced
 from markertrace.analyzers.receipts.receipt import Receipt, Tally
-from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED, SERVER, UNKNOWN, Reason
+from markertrace.analyzers.verdicts.codes import FORCED, NOT_RECONCILED, RECONCILED, SAMPLED, SERVER, UNKNOWN, Reason
 from markertrace.text import printable, shorten
 
 MAX_REQUESTS = 20
 MAX_CLOSES = MAX_FINDINGS = 5
-_LEGEND = "r reasoning, a answer, X close, ! forced, ? store lost, | budget, $ stop token, ( ) never received"
+_LEGEND = "Tokens: r reasoning, a answer, X close, ! forced, ? force lost, | budget, $ stop token, ( ) never received"
+_BASES = {
+    RECONCILED: "The workers' trace agrees with what was returned.",
+    NOT_RECONCILED: "Not all of this was checked against what was returned.",
+}
 
 
 def render(document: Mapping[str, Any]) -> str:
@@ -38,9 +44,7 @@ def _render(head: Mapping[str, Any], shown: list[Entry]) -> str:
     summary = head["summary"]
     reasons = [Reason(**reason) for reason in head["reasons"]]
     total = sum(summary["requests"].values())
-    closes = ", ".join(f"{count} {verdict}" for verdict, count in summary["closes"].items())
-    status = head["status"].replace("_", " ")
-    lines = [f"{status} under {head['rules']}: {total} request{'' if total == 1 else 's'}; closes: {closes}"]
+    lines = [answer(summary["closes"], summary["requests"])]
     lines += [f"  {reason.code}: {reason.message}" for reason in reasons]
     if shown:
         common = _common_reasons(shown)
@@ -48,12 +52,28 @@ def _render(head: Mapping[str, Any], shown: list[Entry]) -> str:
         lines += ["", *_requests(shown, reasons + common)]
     if total > len(shown):
         lines.append(f"... and {total - len(shown)} more. --output keeps them all.")
+    lines.append("")
+    if any(map(_has_a_strip, shown)):
+        lines.append(_LEGEND)
     if total > 1:
-        lines += [f"{group}: {_counts(summary[group])}" for group in ("reasons", "findings") if summary[group]]
-    legend = [_LEGEND] if any(entry.output for entry in shown) else []
-    if legend or head["notes"]:
-        lines += ["", *legend, *head["notes"]]
+        faults = {code: count for code, count in summary["findings"].items() if code != POST_STOP_TAIL}
+        groups = {"reasons": summary["reasons"], "findings": faults}
+        lines += [f"{group}: {_counts(counts)}" for group, counts in groups.items() if counts]
+    lines += [_BASES[head["status"]]] if head["status"] in _BASES else []
+    lines += [_totals(head, total), *head["notes"]]
     return "\n".join(printable(line.rstrip()) for line in lines)
+
+
+def _totals(head: Mapping[str, Any], requests: int) -> str:
+    """Scripts may look for this line, so its words stay."""
+    closes = ", ".join(f"{count} {verdict}" for verdict, count in head["summary"]["closes"].items())
+    status = head["status"].replace("_", " ")
+    return f"{status} under {head['rules']}: {requests} request{'' if requests == 1 else 's'}; closes: {closes}"
+
+
+def _has_a_strip(entry: Entry) -> bool:
+    """The picture of an output helps only where something is wrong with it."""
+    return entry.output is not None and bool(entry.faults or entry.troubles)
 
 
 def _common_reasons(entries: list[Entry]) -> list[Reason]:
@@ -69,7 +89,7 @@ def _counts(counts: Mapping[str, int]) -> str:
 def _requests(entries: list[Entry], already_said: list[Reason]) -> Iterator[str]:
     names = [_name(entry, number) for number, entry in enumerate(entries, start=1)]
     width = max(len("REQUEST"), *map(len, names))
-    yield f"{'REQUEST':<{width}}  {'CLOSE':>6}  {'VERDICT':<8} EVIDENCE"
+    yield f"{'REQUEST':<{width}}  {'TOKEN':>6}  {'VERDICT':<8} WHY"
     for name, entry in zip(names, entries, strict=True):
         yield from _closes(name.ljust(width), entry)
         yield from (f"  {line}" for line in _details(entry, already_said))
@@ -84,7 +104,7 @@ def _closes(name: str, entry: Entry) -> Iterator[str]:
     if not entry.closes:
         yield f"{name}  {'-':>6}  {_in_place_of_a_close(entry)}"
     for close in entry.closes[:MAX_CLOSES]:
-        evidence = describe_hint(close, entry.output) if entry.has_no_trace else _evidence(close)
+        evidence = describe_hint(close, entry.output) if entry.has_no_trace else _why(close, entry)
         yield f"{name}  {close.index:>6}  {close.verdict:<8} {evidence}"
         name = " " * len(name)
     if len(entry.closes) > MAX_CLOSES:
@@ -98,34 +118,28 @@ def _in_place_of_a_close(entry: Entry) -> str:
 
 
 def _details(entry: Entry, already_said: list[Reason]) -> Iterator[str]:
-    if entry.output:
-        yield _strip(entry, entry.output)
-    if entry.ended and entry.ended.proof == "response" and not entry.has_no_trace:
-        witness = "server" if entry.response_from == SERVER else "response"
-        yield f"ended by {entry.ended.by.replace('_', ' ')}, on the {witness}'s word"
     for reason in entry.reasons:
         if reason not in already_said:
             yield f"{reason.code}: {reason.message}"
     for finding in entry.faults[:MAX_FINDINGS]:
         yield f"{finding.code}: {finding.message} {finding.next_step}"
+    if entry.ended and entry.ended.proof == "response" and not entry.has_no_trace:
+        witness = "server" if entry.response_from == SERVER else "response"
+        yield f"ended by {entry.ended.by.replace('_', ' ')}, as the {witness} says"
+    if entry.output and _has_a_strip(entry):
+        yield _strip(entry, entry.output)
 
 
-def _evidence(close: Close) -> str:
-    witnesses = [rank for rank in close.ranks if rank.saw != "nothing"]
-    if not witnesses:
+def _why(close: Close, entry: Entry) -> str:
+    if close.verdict == UNKNOWN:
         return ""
-    first = witnesses[0]
-    where = f"rank{'s' if len(witnesses) > 1 else ''} {','.join(str(rank.rank) for rank in witnesses)}"
     if close.verdict == SAMPLED:
-        parts = [f"{first.saw.replace('_', ' ')} on {where}"]
+        budget = "this request had no budget" if entry.budget is None else f"the budget was {entry.budget}"
+        why = f"the model wrote it{shaping(close)}; {budget}"
     else:
-        parts = [f"stored on {where}", f"{first.stores_kept} of {first.stores} stores kept"]
-    if isinstance(close.probability, float):
-        parts.append(f"p={close.probability:.2g} before the store")
-    if close.was_argmax:
-        parts.append("the model's top choice anyway")
-    parts += [f"shaped by {name}" for name in close.shaping]
-    return "; ".join(parts)
+        why = why_forced(close, entry)
+    ranks = [str(rank.rank) for rank in close.ranks if rank.saw != "nothing"]
+    return f"{why} (ranks {', '.join(ranks)} agree)" if len(ranks) > 1 else why
 
 
 def _strip(entry: Entry, output: Output) -> str:

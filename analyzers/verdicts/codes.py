@@ -1,6 +1,6 @@
 """Every word that a judgement can use: verdicts, statuses, and the reasons for unknown.
 
-A released code keeps its meaning. docs/rules.md explains each, and tests/corpus holds evidence for each.
+A released code keeps its meaning. docs/reference/rules.md explains each, and tests/corpus holds evidence for each.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """What a bundle holds: the names of its files, their roles, and its labels.
 
-All of these are stored in bundles, so none may change. docs/bundles.md describes each.
+All of these are stored in bundles, so none may change. docs/reference/bundles.md describes each.
 """
 
 from __future__ import annotations

@@ -10,8 +10,15 @@ from typing import Annotated
 import typer
 
 from markertrace import __version__
+from markertrace.cli.help import new_group
 from markertrace.exits import exit_code_of
 
+_DESCRIPTION = """Did the model finish thinking, or did vLLM's thinking budget cut it off?
+
+    Example:
+      markertrace demo
+      markertrace COMMAND --help
+"""
 COMMAND_MODULES = (
     "demo",
     "serve",
@@ -40,17 +47,11 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Say whether vLLM's thinking budget forced a reasoning close or the model sampled it."""
+    """It has only the flags that come before a command."""
 
 
 def build_app(wanted: str = "") -> typer.Typer:
-    app = typer.Typer(
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
+    app = new_group(_DESCRIPTION)
     app.callback()(_root)
     # Loading only the module that is asked for keeps the other commands' libraries out of its start-up.
     modules = [wanted] if wanted in COMMAND_MODULES else COMMAND_MODULES

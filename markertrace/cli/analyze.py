@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import typer
 
+from markertrace.cli.help import add_with_its_own_parser
+
 
 def analyze(context: typer.Context) -> None:
-    """Say forced, sampled or unknown for each close, from worker logs and API responses."""
+    """Say whether the budget or the model ended the reasoning, for many requests."""
     from markertrace.analyzers.analyze import main
 
     raise typer.Exit(main(context.args, "markertrace analyze"))
 
 
 def register(app: typer.Typer) -> None:
-    pass_every_flag = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(context_settings=pass_every_flag, add_help_option=False)(analyze)
+    add_with_its_own_parser(app, analyze)

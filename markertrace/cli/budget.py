@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import argparse
 import re
 import sys
 from pathlib import Path
 
 import typer
 
+from markertrace.cli.help import add_with_its_own_parser
 from markertrace.errors import MarkertraceError
 from markertrace.files import indented_json, require_new, write_new
+from markertrace.terminal import OUTPUT_FLAGS, Parser
 from markertrace.text import printable, shorten
 
 MIN_SHARE = 1e-9
-_EXITS = "Exit 0: there is an estimate, with or without a suggestion. Exit 1: no request is usable. Exit 2: cannot run."
+_DESCRIPTION = """Estimate the share of requests that any budget would force, and suggest one.
+
+    It exits 0 with an estimate, 1 if no request can be used, and 2 if it cannot run.
+
+    Example:
+      markertrace budget examples/demo --at 8 16 --forced-share 25%
+"""
 #: Such as 1,024, which may be one budget or two.
 _THOUSANDS = re.compile(r"[0-9]{1,3}(,[0-9]{3})+")
 
@@ -41,15 +48,14 @@ def budget(context: typer.Context) -> None:
     raise typer.Exit(0 if found.curve else 1)
 
 
-def _parser() -> argparse.ArgumentParser:
-    usage = "%(prog)s INPUT... [--at N...] [--forced-share X] [--output F.html] [--json]"
-    parser = argparse.ArgumentParser("markertrace budget", usage, budget.__doc__, _EXITS, allow_abbrev=False)
+def _parser() -> Parser:
+    parser = Parser("markertrace budget", _DESCRIPTION, "INPUT...")
     add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="INPUT", help="rows, a receipt or a bundle's folder; - reads rows")
-    add("--at", nargs="+", action="extend", default=[], metavar="N", help="the budgets to estimate for")
-    add("--forced-share", default="0.05", metavar="X", help="the most that may be forced: 0.05 (the default) or 5%%")
-    add("--output", type=Path, metavar="F.html", help="also write a page to this new file")
-    add("--json", action="store_true", help="print JSON in place of the table; counts and notes go to standard error")
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="Rows, a receipt or a bundle's folder. - reads rows.")
+    add("--at", nargs="+", action="extend", default=[], metavar="N", help="The budgets to estimate for.")
+    add("--forced-share", default="0.05", metavar="X", help="The most that may be forced. Default: 0.05.")
+    add(*OUTPUT_FLAGS, type=Path, metavar="FILE", help="Also write an HTML page to this new file.")
+    add("--json", action="store_true", help="Print JSON in place of the table. Notes then go to standard error.")
     return parser
 
 
@@ -78,5 +84,4 @@ def _share(text: str) -> float:
 
 
 def register(app: typer.Typer) -> None:
-    pass_every_flag = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(context_settings=pass_every_flag, add_help_option=False)(budget)
+    add_with_its_own_parser(app, budget)

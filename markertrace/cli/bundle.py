@@ -11,7 +11,9 @@ import typer
 from markertrace.bundles import layout, manifest, replay, seal
 from markertrace.bundles.stored_entry import DECODE_ERRORS
 from markertrace.bundles.verify import verify
+from markertrace.cli.help import Command, new_group
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.terminal import coloured
 from markertrace.text import printable, shorten
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The bundle.", show_default=False)]
@@ -28,7 +30,11 @@ _FOLDERS = {AddedRole.review: layout.REVIEWS, AddedRole.receipt: layout.RECEIPTS
 
 
 def verify_command(folder: Folder) -> None:
-    """Check that no file was changed, removed or added since sealing."""
+    """Check that no file was changed, removed or added since sealing.
+
+    Example:
+      markertrace bundle verify examples/demo
+    """
     bundle = verify(folder)
     print(printable(f"{folder}: {len(bundle.files)} files, as sealed. Labels: {', '.join(bundle.labels) or 'none'}."))
     print(f"{layout.SUMS} has the SHA-256 {manifest.sha256_of(folder / layout.SUMS)}.")
@@ -38,7 +44,13 @@ def verify_command(folder: Folder) -> None:
 
 
 def replay_command(folder: Folder) -> None:
-    """Repeat the frozen analysis. Exits 0 if it gives the sealed verdicts, even unknown ones."""
+    """Analyze the evidence again, and check that it gives the sealed verdicts.
+
+    It exits 0 if it does, even where those are unknown.
+
+    Example:
+      markertrace bundle replay examples/demo
+    """
     replays = replay.replay(verify(folder))
     if not replays:
         raise Refused(f"{folder} has no analysis to repeat: its run got no traced reply. Its README says why.")
@@ -47,7 +59,7 @@ def replay_command(folder: Folder) -> None:
         if each.matches:
             other = ", from another analyzer version" if each.by_another_analyzer else ""
             print(printable(f"{each.analysis.receipt} ({each.analysis.rules}): the same verdicts{other}"))
-            print("\n".join(f"  {printable(line)}" for line in each.repeated.outline()))
+            print(coloured("\n".join(f"  {printable(line)}" for line in each.repeated.outline())))
         else:
             mismatches += _explain_mismatch(each)
     if mismatches:
@@ -74,14 +86,20 @@ def _explain_mismatch(each: replay.Replay) -> list[str]:
 def publish_command(
     folder: Folder,
     more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FILE")] = None,
-    out: Annotated[Path | None, typer.Option(help="Where the copy goes. Default: DIR-public.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the copy goes. Default: DIR-public.")] = None,
     redact: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Label this too. May be repeated.")] = None,
     withhold: Annotated[list[str] | None, typer.Option(metavar="FILE...", help="Leave these files out.")] = None,
     drop_prompts: Annotated[
         bool, typer.Option("--drop-prompts", help="Leave out the prompts' text and token ids. The copy still replays.")
     ] = False,
 ) -> None:
-    """Write a public copy, with labels for private values. Anything that looks like a secret stops it."""
+    """Write a public copy, with labels in place of private values.
+
+    Anything that looks like a secret stops it, with the file and the line.
+
+    Example:
+      markertrace bundle publish hunt --redact "Project Bluebell" --drop-prompts
+    """
     from markertrace.publishing.publish import publish  # it needs Linux or macOS, and the other commands do not
 
     if more and not withhold:
@@ -112,10 +130,14 @@ def _name_in(folder: Path, file: str) -> str:
 
 def add_command(
     folder: Folder,
-    file: Annotated[Path, typer.Argument(metavar="FILE", show_default=False)],
-    role: Annotated[AddedRole, typer.Option(help="What the file is.")] = AddedRole.review,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A review, or a receipt.")],
+    role: Annotated[AddedRole, typer.Option(metavar="review|receipt", help="Default: review.")] = AddedRole.review,
 ) -> None:
-    """Attach a review, or a later receipt. It stands beside what is there."""
+    """Attach a review, or a later receipt. It stands beside what is there.
+
+    Example:
+      markertrace bundle add hunt-public review.md
+    """
     bundle = verify(folder)
     is_public = layout.Label.PUBLIC in bundle.labels
     if not file.is_file() or file.stat().st_size > manifest.MAX_ADDED_BYTES:
@@ -139,9 +161,11 @@ def add_command(
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Check, replay, publish or add to a bundle.")
-    group.command("verify")(verify_command)
-    group.command("replay")(replay_command)
-    group.command("publish")(publish_command)
-    group.command("add")(add_command)
+    group = new_group(
+        "Check, replay, publish or add to a bundle.\n\nExample:\n  markertrace bundle replay examples/demo"
+    )
+    group.command("verify", cls=Command)(verify_command)
+    group.command("replay", cls=Command)(replay_command)
+    group.command("publish", cls=Command)(publish_command)
+    group.command("add", cls=Command)(add_command)
     app.add_typer(group, name="bundle")

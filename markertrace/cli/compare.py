@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from markertrace.cli.help import Command
 from markertrace.files import require_new, write_new
 from markertrace.text import printable
 
@@ -16,10 +17,16 @@ from markertrace.text import printable
 def compare(
     a: Annotated[Path, typer.Argument(metavar="A", help="A receipt, or a bundle's folder.", show_default=False)],
     b: Annotated[Path, typer.Argument(metavar="B", help="The one to set beside it.", show_default=False)],
-    output: Annotated[Path | None, typer.Option(metavar="F.html", help="Also write a page. It must not exist.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write an HTML page. It must not exist.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Say what differs between two runs, and whether chance explains it."""
+    """Say what differs between two runs, and whether chance explains it.
+
+    Example:
+      markertrace compare stock patched --output compare.html
+    """
     import msgspec
 
     from markertrace.studies.compare import comparison, page, table
@@ -35,4 +42,4 @@ def compare(
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(compare)
+    app.command(cls=Command)(compare)

@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import json
 import os
+import shlex
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ import typer
 
 from markertrace.analyzers.receipts.table import render
 from markertrace.bundles import layout
+from markertrace.cli.help import Command
 from markertrace.cli.run import report
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.files import require_new
@@ -26,6 +28,7 @@ from markertrace.plans.spec.plan import load_plan
 from markertrace.rehearsal import practice
 from markertrace.rehearsal.model import write_model
 from markertrace.rehearsal.server import CpuServer, require_vllm
+from markertrace.terminal import coloured
 from markertrace.text import printable
 
 FOLDER = "markertrace-demo"
@@ -33,7 +36,7 @@ PORT = 8000
 #: vLLM kills its workers when it stops, and they write a request's last records within a second.
 _LAST_RECORDS_S = 1.5
 _STARTING = (
-    "Starting real vLLM with a tiny model: two ranks (TP2, DCP2) and three MTP drafts.\n"
+    "Starting real vLLM with a tiny model: two ranks, and speculative decoding with three drafts.\n"
     "Its kernels run on the CPU, in Triton's interpreter, and not on CUDA. Allow two minutes and 5 GB."
 )
 
@@ -47,7 +50,12 @@ def demo(
         int | None, typer.Option(metavar="N", min=1, max=65535, help=f"With --serve. Default: {PORT}.")
     ] = None,
 ) -> None:
-    """See a forced close and a sampled one, on real vLLM with a tiny model. It needs no GPU."""
+    """See a forced close and a sampled one, on real vLLM with a tiny model. It needs no GPU.
+
+    Example:
+      markertrace demo
+      markertrace demo --serve --out demo
+    """
     if port and not serve:
         raise MarkertraceError("--port is for a server that stays running. Add --serve.")
     out = out or unused_folder()
@@ -64,10 +72,12 @@ def _run_the_plan(out: Path) -> None:
     with cpu_job(file, lock.current_lock(file), out, [], scale=False) as job:
         print(_STARTING, file=sys.stderr)
         outcome = runner.run(job)
-    if outcome.receipts:
-        receipt = json.loads((out / layout.RECEIPT).read_bytes())
-        print(f"\n{render(receipt)}\n")
-    report(outcome, out)
+    if outcome.status != "passed":
+        report(outcome, out)
+    receipt = json.loads((out / layout.RECEIPT).read_bytes())
+    print(f"\n{coloured(render(receipt))}\n")
+    print(printable(f"The evidence is sealed in {out}. To see it as a page:"))
+    print(printable(f"  markertrace report {shlex.quote(str(out))} --output demo.html"))
 
 
 def _serve(out: Path, port: int) -> None:
@@ -105,4 +115,4 @@ def unused_folder() -> Path:
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(demo)
+    app.command(cls=Command)(demo)

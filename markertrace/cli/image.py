@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from markertrace.cli.help import Command, new_group
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.files import require_new, write_new
 from markertrace.runtime_patches.builds.files import sha256
@@ -19,8 +20,14 @@ from markertrace.runtime_patches.image.opening import open_image
 from markertrace.runtime_patches.image.recipe import Recipe
 from markertrace.runtime_patches.image.registry import Registry
 from markertrace.runtime_patches.patches.catalog import select
+from markertrace.terminal import coloured
 from markertrace.text import printable
 
+_DESCRIPTION = """Layer patches onto a pinned image, and attest the result.
+
+    Example:
+      markertrace image attest REPO:traced --receipt build.json
+"""
 _BASE_HELP = "REPO@sha256:..., a local image id, or a `docker save` archive."
 
 Patches = Annotated[
@@ -30,16 +37,18 @@ MorePatches = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="N
 Platforms = Annotated[
     list[str] | None, typer.Option("--platform", metavar="OS/ARCH", help="Only this platform of an index.")
 ]
-Root = Annotated[str | None, typer.Option(help="The folder in the base that holds vllm/, if there are several.")]
+Root = Annotated[
+    str | None, typer.Option(metavar="DIR", help="The folder in the base that holds vllm/, if there are several.")
+]
 Accept = Annotated[bool, typer.Option("--accept", help="Pin hooked functions that differ from every listed release.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow a registry without TLS.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the receipt.")]
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help="Layer patches onto a pinned image, and attest the result.")
-    group.command("build")(build_command)
-    group.command("attest")(attest_command)
+    group = new_group(_DESCRIPTION)
+    group.command("build", cls=Command)(build_command)
+    group.command("attest", cls=Command)(attest_command)
     app.add_typer(group, name="image")
 
 
@@ -50,19 +59,29 @@ def _pinned(base: str) -> str:
 
 
 def build_command(
-    base: Annotated[str, typer.Option(help=_BASE_HELP, is_eager=True, callback=_pinned)],
+    base: Annotated[str, typer.Option(metavar="IMAGE", help=_BASE_HELP, is_eager=True, callback=_pinned)],
     patch: Patches = None,
     more: MorePatches = None,
-    to: Annotated[str | None, typer.Option(help="The result: REPO:TAG, or FILE.tar for an archive.")] = None,
-    context: Annotated[Path | None, typer.Option(help="Instead, write a Containerfile and its context here.")] = None,
-    output: Annotated[Path | None, typer.Option(help="The receipt. [default: markertrace-build-HASH.json]")] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="The result: REPO:TAG, or FILE.tar for an archive.")
+    ] = None,
+    context: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Instead, write a Containerfile and its context here.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The receipt. Default: markertrace-build-HASH.json.")
+    ] = None,
     platform: Platforms = None,
     vllm_root: Root = None,
     accept: Accept = False,
     insecure: Insecure = False,
     as_json: AsJson = False,
 ) -> None:
-    """Add one reproducible layer of patches to a pinned base."""
+    """Add one reproducible layer of patches to a pinned base.
+
+    Example:
+      markertrace image build --base REPO@sha256:... --patch marker-trace --to REPO:traced
+    """
     recipe = _recipe(patch, more, platform, vllm_root, accept)
     destination = _destination(to, context, output)
     try:
@@ -88,17 +107,23 @@ def build_command(
 def attest_command(
     image: Annotated[str, typer.Argument(help="A registry's image, a local image id, or a `docker save` archive.")],
     more: MorePatches = None,
-    receipt: Annotated[Path | None, typer.Option(help="The receipt that `image build` wrote.")] = None,
-    base: Annotated[str | None, typer.Option(help=f"{_BASE_HELP} [default: the label's]")] = None,
+    receipt: Annotated[Path | None, typer.Option(metavar="FILE", help="The receipt that `image build` wrote.")] = None,
+    base: Annotated[str | None, typer.Option(metavar="IMAGE", help=f"{_BASE_HELP} Default: the label's.")] = None,
     patch: Patches = None,
-    output: Annotated[Path | None, typer.Option(help="Write the attestation here.")] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the attestation here.")] = None,
     platform: Platforms = None,
     vllm_root: Root = None,
     accept: Accept = False,
     insecure: Insecure = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show that an image is its base plus exactly the patch layer. Without a receipt, the layer is composed again."""
+    """Show that an image is its base plus exactly the layer of patches.
+
+    Without a receipt, the layer is composed again.
+
+    Example:
+      markertrace image attest REPO:traced --receipt build.json --output attestation.json
+    """
     has_recipe_flags = base or patch or platform or vllm_root or accept
     has_stray_names = more and not patch
     if (receipt and has_recipe_flags) or has_stray_names:
@@ -165,4 +190,4 @@ def _rows(result: BuildReceipt | Attestation) -> list[tuple[str, str]]:
 def _show(rows: list[tuple[str, str]]) -> None:
     width = max(len(heading) for heading, _ in rows)
     for heading, text in rows:
-        print(printable(f"{heading:<{width}}  {text}"))
+        print(coloured(printable(f"{heading:<{width}}  {text}")))

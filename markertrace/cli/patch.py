@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from markertrace.cli.help import Command, new_group
 from markertrace.cli.image import Accept, Insecure, Root
 from markertrace.errors import MarkertraceError
 from markertrace.files import indented_json, require_new, write_new
@@ -33,16 +34,20 @@ Folder = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help="Check a vLLM build, and patch it by file hash.")
-    group.command("list")(list_command)
-    group.command("check")(check_command)
-    group.command("apply")(apply_command)
-    group.command("pin")(pin_command)
+    group = new_group("Check a vLLM build, and patch it by file hash.\n\nExample:\n  markertrace patch check")
+    group.command("list", cls=Command)(list_command)
+    group.command("check", cls=Command)(check_command)
+    group.command("apply", cls=Command)(apply_command)
+    group.command("pin", cls=Command)(pin_command)
     app.add_typer(group, name="patch")
 
 
 def list_command(as_json: AsJson = False) -> None:
-    """List the shipped patches, in the order that they compose."""
+    """List the shipped patches, in the order that they compose.
+
+    Example:
+      markertrace patch list
+    """
     patches = catalog().values()
     if as_json:
         _print_json({"schema": "markertrace-patch-list/1", "patches": [_listed(patch) for patch in patches]})
@@ -60,14 +65,18 @@ def _listed(patch: Patch) -> dict[str, object]:
 
 
 def check_command(
-    build: Annotated[str | None, typer.Argument(help=f"{_BUILD} [default: this Python's vLLM]")] = None,
+    build: Annotated[str | None, typer.Argument(help=f"{_BUILD} Default: this Python's vLLM.")] = None,
     site_packages: Annotated[str | None, typer.Option(metavar="DIR", help="The same as BUILD.")] = None,
     vllm_root: Root = None,
     insecure: Insecure = False,
     accept: Accept = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say whether a vLLM can be traced. Needs no GPU and no torch."""
+    """Say whether a vLLM can be traced. Needs no GPU and no torch.
+
+    Example:
+      markertrace patch check
+    """
     if build and site_packages:
         raise MarkertraceError("Two builds were named. Give BUILD or --site-packages, not both.")
     [target] = _open(build or site_packages, Registry(insecure=insecure), vllm_root, max_platforms=1)
@@ -93,27 +102,35 @@ def apply_command(
     accept: Accept = False,
     as_json: AsJson = False,
 ) -> None:
-    """Patch an installed vLLM in place, all or nothing."""
+    """Patch an installed vLLM in place, all or nothing.
+
+    Example:
+      markertrace patch apply eos-override --site-packages .venv
+    """
     outcomes = overlay.apply(targets.site_packages(site_packages), select(names), accept=accept)
     if as_json:
         _print_json({"schema": "markertrace-apply/1", "patches": [dataclasses.asdict(each) for each in outcomes]})
     else:
         for outcome in outcomes:
             is_partial = does_less(outcome.name, outcome.digest)
-            note = ", in an earlier version that does less; see docs/patches.md" if is_partial else ""
+            note = ", in an earlier version that does less; see docs/reference/patches.md" if is_partial else ""
             print(f"{outcome.name}: {outcome.status}{note}")
 
 
 def pin_command(
     diff: Annotated[str, typer.Argument(help="A unified diff, or the name of a shipped fix to pin to your build.")],
     against: Annotated[list[str], typer.Option(metavar="BUILD", help=f"{_BUILD} Repeat for each build.")],
-    output: Annotated[Path, typer.Option(help="The manifest to write.")],
-    name: Annotated[str | None, typer.Option(help="[default: the manifest's file name]")] = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The manifest to write.")],
+    name: Annotated[str | None, typer.Option(help="Default: the manifest's file name.")] = None,
     after: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Pin on top of this patch.")] = None,
     vllm_root: Root = None,
     insecure: Insecure = False,
 ) -> None:
-    """Pin a diff of your own to the hashes of the files that it changes."""
+    """Pin a diff of your own to the hashes of the files that it changes.
+
+    Example:
+      markertrace patch pin my-fix.diff --against .venv --output my-fix.json
+    """
     require_new(output)
     shipped = catalog()
     name = name or output.stem.lower()

@@ -9,15 +9,19 @@ from typing import Annotated
 import typer
 
 from markertrace.bundles.manifest import encode
+from markertrace.cli.help import Command
 from markertrace.errors import Refused
 from markertrace.plans.api.keys import api_key
 from markertrace.plans.promotion import promote as promotion
 from markertrace.plans.promotion.record import PromotionRecord, PromotionState
 from markertrace.plans.promotion.switch import load_switch
+from markertrace.terminal import coloured
 from markertrace.text import printable
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The bundle of a `markertrace run qualify`.")]
-SwitchPath = Annotated[Path, typer.Option(metavar="FILE", help="The image, the router and your own commands.")]
+SwitchPath = Annotated[
+    Path, typer.Option(metavar="FILE", help="The image, the router and your commands. Default: switch.toml.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the record in place of the summary.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the evidence, show the steps, run nothing.")]
 DEFAULT_SWITCH = Path("switch.toml")
@@ -33,6 +37,10 @@ def promote(
     """Send a router's traffic to a qualified image, and roll back if it fails there.
 
     The router's key comes from MARKERTRACE_API_KEY, or else VLLM_API_KEY.
+
+    Example:
+      markertrace promote qualify-1 --dry-run
+      markertrace promote qualify-1 --confirm
     """
     file = load_switch(switch)
     if confirm and not dry_run:
@@ -47,7 +55,11 @@ def promote(
 
 
 def rollback(folder: Folder, switch: SwitchPath = DEFAULT_SWITCH, as_json: AsJson = False) -> None:
-    """Undo a promotion, or one that was cut short, and check that what served before is back."""
+    """Undo a promotion, and check that what served before is back.
+
+    Example:
+      markertrace rollback qualify-1
+    """
     record = promotion.roll_back(folder, load_switch(switch), api_key())
     _report(record, "rolled_back", folder, as_json)
 
@@ -56,7 +68,7 @@ def _report(record: PromotionRecord, wanted: PromotionState, folder: Path, as_js
     if as_json:
         sys.stdout.buffer.write(encode(record))
     else:
-        print(*map(printable, record.lines()), sep="\n")
+        print(coloured("\n".join(map(printable, record.lines()))))
         if record.state == "rollback_failed":
             print(printable(f"Fix the cause, then: markertrace rollback {folder}"))
     if record.state != wanted:
@@ -65,4 +77,4 @@ def _report(record: PromotionRecord, wanted: PromotionState, folder: Path, as_js
 
 def register(app: typer.Typer) -> None:
     for command in (promote, rollback):
-        app.command()(command)
+        app.command(cls=Command)(command)

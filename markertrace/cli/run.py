@@ -11,6 +11,7 @@ import typer
 
 from markertrace.bundles.layout import REPRODUCTION, Label
 from markertrace.bundles.manifest import encode
+from markertrace.cli.help import Command
 from markertrace.errors import MarkertraceError
 from markertrace.files import require_new, write_new
 from markertrace.plans.api.keys import api_key
@@ -24,6 +25,7 @@ from markertrace.plans.spec import lock
 from markertrace.plans.spec.plan import load_chosen_plan
 from markertrace.plans.spec.site import site_from_flags, site_from_swap
 from markertrace.plans.spec.swap import load_swap
+from markertrace.terminal import coloured
 from markertrace.text import printable
 
 PlanName = Annotated[str, typer.Argument(metavar="PLAN", help="A plan file, or a shipped plan's name.")]
@@ -32,9 +34,15 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print run.json in place of
 
 def freeze(
     plan: PlanName,
-    output: Annotated[Path | None, typer.Option(help="Where the lock goes. Default: PLAN.lock.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where the lock goes. Default: PLAN.lock.")
+    ] = None,
 ) -> None:
-    """Bind a plan to this source, analyzer and patches, for review before it runs."""
+    """Fix a plan and the code that will run it, so that it can be reviewed first.
+
+    Example:
+      markertrace freeze marker-probe
+    """
     file = load_chosen_plan(plan)
     frozen = lock.freeze(file)
     output = output or file.lock_path
@@ -50,23 +58,42 @@ def run(
     plan: PlanName,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The bundle to write. It must not exist.")],
     endpoint: Annotated[str | None, typer.Option(metavar="URL", help="A running server to attach to.")] = None,
-    model: Annotated[str | None, typer.Option(help="Default: the only model served.")] = None,
-    logs: Annotated[list[Path] | None, typer.Option(help="The workers' log, a file or folder. Repeatable.")] = None,
-    startup_logs: Annotated[list[Path] | None, typer.Option(help="The selftest receipt, if it is elsewhere.")] = None,
-    logs_command: Annotated[
-        str | None, typer.Option(metavar="ARGV", help="Prints the log: 'docker logs vllm'.")
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the only model served.")] = None,
+    logs: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="The workers' log, a file or folder. Repeatable.")
     ] = None,
-    image_command: Annotated[str | None, typer.Option(metavar="ARGV", help="Prints the image's digest.")] = None,
-    swap: Annotated[Path | None, typer.Option(help="Your commands that swap the incumbent for a candidate.")] = None,
-    build_receipt: Annotated[Path | None, typer.Option(help="From `image build`, for the bundle.")] = None,
-    attestation: Annotated[Path | None, typer.Option(help="From `image attest`; checked and enclosed.")] = None,
-    lock_file: Annotated[Path | None, typer.Option("--lock", help="Default: PLAN.lock, if there is one.")] = None,
+    startup_logs: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="The selftest receipt, if it is elsewhere.")
+    ] = None,
+    logs_command: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="A command that prints the log: 'docker logs vllm'.")
+    ] = None,
+    image_command: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="A command that prints the image's digest.")
+    ] = None,
+    swap: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your commands that swap one server for another.")
+    ] = None,
+    build_receipt: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="From `image build`, for the bundle.")
+    ] = None,
+    attestation: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="From `image attest`; checked and enclosed.")
+    ] = None,
+    lock_file: Annotated[
+        Path | None, typer.Option("--lock", metavar="FILE", help="Default: PLAN.lock, if there is one.")
+    ] = None,
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run on the CPU server, and touch no other.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a plan within its limits, put everything back, and seal the evidence.
+    """Send a plan's requests within its limits, and seal the evidence in a bundle.
 
+    The shipped plans are demo, marker-probe, double-close-hunt, preflight, capacity, quality and qualify.
     The API key comes from MARKERTRACE_API_KEY, or else VLLM_API_KEY.
+
+    Example:
+      markertrace run double-close-hunt --rehearse --out hunt
+      markertrace run hunt.toml --endpoint http://127.0.0.1:8000 --logs server.log --out hunt
     """
     file = load_chosen_plan(plan)
     preparation.require_outside_bundles(out)
@@ -95,15 +122,21 @@ def run(
 
 def restore(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The run's --out folder.")],
-    swap: Annotated[Path | None, typer.Option(help="Default: the swap file that the run used.")] = None,
+    swap: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: the swap file that the run used.")] = None,
 ) -> None:
-    """Finish a killed run: bring the incumbent back and seal the bundle. Also retries a failed restoration."""
+    """Finish a killed run: bring the displaced server back, and seal the bundle.
+
+    It also tries a failed restoration again.
+
+    Example:
+      markertrace restore probe-1
+    """
     result = recovery.recover(folder, swap, api_key())
     if result is None:
         print(printable(f"{folder} is sealed, and nothing is left to restore."))
         return
     if isinstance(result, RunOutcome):
-        print(summary(result))
+        print(coloured(summary(result)))
         restoration = result.restoration
     else:
         print(*map(printable, restoration_lines(result)), sep="\n")
@@ -116,7 +149,7 @@ def report(outcome: RunOutcome, out: Path, as_json: bool = False) -> None:
     if as_json:
         sys.stdout.buffer.write(encode(outcome))
     else:
-        print(summary(outcome))
+        print(coloured(summary(outcome)))
         if Label.REHEARSAL in outcome.labels:
             print("This was real vLLM on the CPU, through Triton's interpreter. It is not CUDA.")
         if outcome.restoration and outcome.restoration.operational == "failed":
@@ -131,4 +164,4 @@ def report(outcome: RunOutcome, out: Path, as_json: bool = False) -> None:
 
 def register(app: typer.Typer) -> None:
     for command in (freeze, run, restore):
-        app.command()(command)
+        app.command(cls=Command)(command)

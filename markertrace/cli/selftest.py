@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import typer
 
+from markertrace.cli.help import add_with_its_own_parser
+
 
 def selftest(context: typer.Context) -> None:
-    """Run the marker and sampling gates on every visible GPU, with no model."""
+    """Check that the tracer and vLLM's sampler are right on your GPUs."""
     from markertrace.selftests.command import main
 
     raise typer.Exit(main(context.args, "markertrace selftest"))
 
 
 def register(app: typer.Typer) -> None:
-    pass_every_flag = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(context_settings=pass_every_flag, add_help_option=False)(selftest)
+    add_with_its_own_parser(app, selftest)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import typer
 
+from markertrace.cli.help import add_with_its_own_parser
+
 
 def show(context: typer.Context) -> None:
     """Say what happened to one request, from the server's logs alone."""
@@ -13,5 +15,4 @@ def show(context: typer.Context) -> None:
 
 
 def register(app: typer.Typer) -> None:
-    pass_every_flag = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(context_settings=pass_every_flag, add_help_option=False)(show)
+    add_with_its_own_parser(app, show)

@@ -1,6 +1,7 @@
 """The model families that markertrace knows: how each spells its markers, turns and tool calls, and their ids.
 
-Only findings and messages use this table, and no verdict does. docs/families.md says where each id was checked.
+Only findings and messages use this table, and no verdict does.
+docs/reference/families.md says where each id was checked.
 """
 
 from __future__ import annotations

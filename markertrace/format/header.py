@@ -202,7 +202,7 @@ class Header:
 
 
 class LoggedSelftest(NamedTuple):
-    """The part of a selftest's receipt that the rules read. docs/selftest.md describes the whole."""
+    """The part of a selftest's receipt that the rules read. docs/reference/selftest.md describes the whole."""
 
     status: str
     failure: str | None = None

@@ -1,4 +1,4 @@
-"""The lines of our trace format. docs/format.md describes each kind.
+"""The lines of our trace format. docs/reference/format.md describes each kind.
 
 MARKERTRACE/1 <process> <sequence> <kind> <request> <serial> <piece> <json> <checksum>
 """

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from markertrace.analyzers.findings.finding import in_tokens
 from markertrace.analyzers.findings.vocabulary import Vocabulary
 from markertrace.analyzers.receipts.entry import Close, Entry
+from markertrace.analyzers.receipts.plain_words import shaping, why_forced
 from markertrace.analyzers.verdicts.codes import FORCED, RECONCILED, SAMPLED, UNKNOWN
 from markertrace.lookup import passages
 
@@ -32,18 +33,11 @@ class Row(NamedTuple):
 
 def account(entry: Entry, server: Mapping[str, Any] | None, vocabulary: Vocabulary, now: datetime) -> Iterator[Row]:
     """`server` is the receipt's description of the entry's engine."""
-    yield Row("When", when(entry.time, now) if entry.time else "not in the log")
-    if server and server["vllm"]:
-        yield Row("Model", f"{server['model'] or 'not named'}, on vLLM {server['vllm']} (engine {server['engine']})")
     is_described = entry.reasoning_tokens is not None
-    if is_described:
-        yield Row("Output", _output(entry))
     for close in entry.closes:
         yield Row(f"Close {close.ordinal}", _close(close, entry), passages.around(close, entry, vocabulary))
     if is_described and not entry.closes:
         yield Row("Close", "none" if entry.tail is not None else "none so far", passages.at_the_end(entry, vocabulary))
-    if is_described:
-        yield Row("Ended", _ending(entry))
     for finding in entry.faults:
         yield Row("Finding", f"{finding.code}: {finding.message} {finding.next_step}")
     if entry.status == RECONCILED and not entry.faults:
@@ -51,6 +45,12 @@ def account(entry: Entry, server: Mapping[str, Any] | None, vocabulary: Vocabula
     yield Row("Rests on", _basis(entry))
     for reason in entry.reasons:
         yield Row("Why", f"{reason.code}: {reason.message}")
+    if is_described:
+        yield Row("Output", _output(entry))
+        yield Row("Ended", _ending(entry))
+    yield Row("When", when(entry.time, now) if entry.time else "not in the log")
+    if server and server["vllm"]:
+        yield Row("Model", f"{server['model'] or 'not named'}, on vLLM {server['vllm']} (engine {server['engine']})")
 
 
 def when(iso_time: str, now: datetime) -> str:
@@ -70,31 +70,10 @@ def _output(entry: Entry) -> str:
 def _close(close: Close, entry: Entry) -> str:
     verdict = f"{close.verdict.upper()} at token {close.index}"
     if close.verdict == FORCED:
-        return f"{verdict}: {_why_forced(close, entry)}."
+        return f"{verdict}: {why_forced(close, entry)}."
     if close.verdict == SAMPLED:
-        return f"{verdict}: the model chose it{_shaping(close)}, and no budget acted on that token."
+        return f"{verdict}: the model chose it{shaping(close)}, and no budget acted on that token."
     return f"{verdict}: the log cannot show whether the budget or the model chose it."
-
-
-def _why_forced(close: Close, entry: Entry) -> str:
-    was_not_due = any(finding.code == "force_not_due" for finding in entry.findings)
-    if entry.budget is None or was_not_due:
-        cause = "vLLM's budget put it there"
-    else:
-        cause = f"the budget of {entry.budget} ran out"
-    if close.probability is None or isinstance(close.probability, str):
-        return cause
-    chance = f"the model gave the first forced token {_percent(close.probability)}{_shaping(close)}"
-    return f"{cause}; {chance}" + (", and it was its top choice anyway" if close.was_argmax else "")
-
-
-def _shaping(close: Close) -> str:
-    return f" (under {', '.join(close.shaping)})" if close.shaping else ""
-
-
-def _percent(probability: float) -> str:
-    """No finer than a log of markers only has it."""
-    return "less than 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
 def _ending(entry: Entry) -> str:

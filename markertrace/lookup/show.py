@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import re
 import shutil
 import textwrap
@@ -25,11 +24,18 @@ from markertrace.format.times import iso_time
 from markertrace.lookup.account import Row, account, when
 from markertrace.lookup.excerpt import Excerpt, take_excerpt
 from markertrace.lookup.titles import title
+from markertrace.terminal import Parser, coloured
 from markertrace.text import printable
 
 MAX_WIDTH, MIN_WIDTH = 120, 60
 _LABEL_WIDTH = 12
-_EXITS = "Exit 0: it has its verdicts. Exit 1: it is not in the logs, or is unknown. Exit 2: cannot run."
+_DESCRIPTION = """Say what happened to one request, from the server's logs alone.
+
+    It exits 0 if the request has its verdicts, 1 if it is unknown or not in the logs, and 2 if it cannot run.
+
+    Example:
+      markertrace show anon-request-1 --logs examples/demo/logs
+"""
 #: vLLM's own log lines have this after an id, and neither responses nor records do.
 _RANDOM_SUFFIX = re.compile(r"(.+-.+)-[0-9a-f]{8}")
 
@@ -131,13 +137,13 @@ def _lines_of(row: Row) -> list[str]:
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("markertrace show", description=__doc__, epilog=_EXITS, allow_abbrev=False)
+    parser = Parser("markertrace show", _DESCRIPTION, "ID --logs FILE...")
     add = parser.add_argument
-    add("id", metavar="ID", help="a response's id, or the X-Request-Id that was sent; put it before --logs")
-    files = "the server's logs: files, folders, or - for standard input"
-    add("--logs", "--startup-logs", nargs="+", action="extend", required=True, metavar="F", help=files)
-    add("--tokenizer", metavar="T", help="a tokenizer.json, its folder or a model's name, for the text at each close")
+    add("id", metavar="ID", help="A response's id, or the X-Request-Id that was sent. Put it before --logs.")
+    files = "The server's logs: files, folders, or - for standard input. Required."
+    add("--logs", "--startup-logs", nargs="+", action="extend", required=True, metavar="FILE", help=files)
+    add("--tokenizer", metavar="PATH", help="A tokenizer.json, its folder or a model's name, to see the text.")
     options = parser.parse_args(arguments)
     answer = show(options.id, options.logs, options.tokenizer)
-    print("\n".join(answer.lines).rstrip("\n"), flush=True)
+    print(coloured("\n".join(answer.lines).rstrip("\n")), flush=True)
     return answer.exit_code

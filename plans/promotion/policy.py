@@ -1,7 +1,7 @@
 """Whether the evidence shows that an image may serve. It runs nothing and asks nobody.
 
 An image may serve if one real qualification run passed every gate, on that very image and model revision, with no file
-patched in place, and if the switch file has a way back. docs/promotion.md lists the code of each objection.
+patched in place, and if the switch file has a way back. docs/reference/promotion.md lists the code of each objection.
 """
 
 from __future__ import annotations

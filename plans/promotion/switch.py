@@ -75,7 +75,7 @@ def load_switch(path: Path) -> SwitchFile:
     if not path.exists():
         raise MarkertraceError(
             f"There is no switch file {path}. It declares the image, the revision, the router, and your switch and "
-            "rollback commands. Write one as in docs/promotion.md, and give it with --switch."
+            "rollback commands. Write one as in docs/reference/promotion.md, and give it with --switch."
         )
     content = tomlfiles.read_bytes(path)
     return SwitchFile(tomlfiles.parse(content, Switch, path, _ADVICE), path.absolute(), content)

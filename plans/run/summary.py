@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
+from markertrace.analyzers.receipts.plain_words import own_chance
 from markertrace.analyzers.verdicts.codes import UNKNOWN, Code
 from markertrace.plans.run.judged import RecordedClose, RequestOutcome
 from markertrace.plans.run.outcome import NOT_EXERCISED, RunOutcome
@@ -32,6 +33,7 @@ def summary(outcome: RunOutcome) -> str:
     lines += [note for note in outcome.notes if note.startswith(REPLACED_MEMBERS)]
     if outcome.restoration:
         lines += restoration_lines(outcome.restoration)
+    lines.append(f"The run of {outcome.plan}: {outcome.status} ({', '.join(outcome.labels) or 'no labels'})")
     return "\n".join(map(printable, lines))
 
 
@@ -52,15 +54,20 @@ def restoration_lines(restoration: Restoration) -> Iterator[str]:
 
 
 def _heading_lines(outcome: RunOutcome) -> Iterator[str]:
-    yield f"{outcome.plan}: {outcome.status} ({', '.join(outcome.labels) or 'no labels'})"
     yield f"Question: {outcome.question}"
-    why = " (no response has such a close)" if outcome.answer == NOT_EXERCISED else ""
-    yield f"Answer:   {outcome.answer}{why}"
+    yield f"Answer:   {_answer(outcome)}"
     for stop in outcome.stopped:
         yield f"Stopped:  {stop.code}: {stop.message}"
     if outcome.sweep and outcome.sweep.hunt:
         yield ""
         yield from hunt_lines(outcome.sweep, outcome.requests)
+
+
+def _answer(outcome: RunOutcome) -> str:
+    if outcome.answer != NOT_EXERCISED:
+        return outcome.answer
+    responses = sum(len(request.judged) for request in outcome.requests)
+    return f"Not reproduced: 0 of {responses:,} responses had the close that this asks about"
 
 
 def _work_lines(outcome: RunOutcome) -> Iterator[str]:
@@ -116,9 +123,8 @@ def _request_lines(request: RequestOutcome) -> Iterator[str]:
         reasons = [reason for reason in reasons if reason.code not in (Code.NO_TRACE, Code.NO_MATCHING_TRACE)]
     for reason in reasons:
         yield f"    {reason.code}: {reason.message}"
-    codes = dict.fromkeys(finding.code for choice in request.judged for finding in choice.findings)
-    if faults := [code for code in codes if code != POST_STOP_TAIL]:
-        yield f"    findings: {', '.join(faults)}"
+    faults = {finding.code: finding.message for choice in request.judged for finding in choice.findings}
+    yield from (f"    {code}: {message}" for code, message in faults.items() if code != POST_STOP_TAIL)
 
 
 def _request_result(request: RequestOutcome) -> str:
@@ -132,8 +138,7 @@ def _request_result(request: RequestOutcome) -> str:
 
 
 def _describe_close(close: RecordedClose) -> str:
-    text = f"index {close.index} {close.verdict}"
+    text = f"{close.verdict} at token {close.index}"
     if isinstance(close.probability, float):
-        anyway = "; the model would have closed there anyway" if close.was_argmax else ""
-        text += f" (p={close.probability:.2g} before the store{anyway})"
+        text += f" ({own_chance(close.probability, close.was_argmax)})"
     return text

@@ -1,4 +1,4 @@
-"""What a plan may say. docs/plans.md describes each key."""
+"""What a plan may say. docs/reference/plans.md describes each key."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     limits: Limits
     cases: list[PlanCase] = []
     sweep: Sweep | None = None
-    #: In place of cases. docs/qualify.md describes them.
+    #: In place of cases. docs/reference/qualify.md describes them.
     checks: CheckSettings | None = None
 
     def __post_init__(self) -> None:

@@ -58,10 +58,10 @@ def test_fail_on_fails_for_that_finding_only(tmp_path):
     assert main([*flags(MIXED, tmp_path), "--fail-on", "force_lost,repeated_close"]) == 1
 
 
-def test_the_table_shows_a_strip_and_keeps_escapes_as_text(tmp_path, capsys):
-    assert main(flags(traced("r r X! a $ r", id="\x1b]0;title\x07é"), tmp_path)) == 0
+def test_the_table_draws_a_faulty_output_and_keeps_escapes_as_text(tmp_path, capsys):
+    assert main(flags(traced("r r X! a X $ r", id="\x1b]0;title\x07é"), tmp_path)) == 0
     shown = capsys.readouterr().out
-    assert "r*2 | X! a $ (a)" in shown
+    assert "r*2 | X! a X $ (a)" in shown
     assert "\\x1b]0;title\\x07é" in shown
 
 

@@ -144,7 +144,7 @@ def test_a_tokenizer_with_no_token_for_a_marker_spells_it_out():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_id_belongs_to_a_spelling_and_each_family_is_in_the_docs(name):
     family = FAMILIES[name]
-    page = (Path(__file__).parents[2] / "docs/families.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/families.md").read_text()
     assert f"| `{name}` |" in page
     spellings = {family.open, family.close, *(spelling for role in ROLES for spelling in family.spellings(role))}
     for ids in family.id_sets.values():

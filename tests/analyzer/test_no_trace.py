@@ -259,7 +259,7 @@ def test_a_response_that_cannot_be_read_says_so():
 
 def test_the_table_calls_a_hint_a_hint_and_ends_with_the_way_to_proof():
     lines = render(receipt_of(with_ids("r r X a $"), BUDGET, family="qwen3")).splitlines()
-    assert lines[0].endswith("closes: 0 forced, 0 sampled, 1 unknown")
+    assert lines[0].startswith("It is unknown whether")
     assert any("unknown  hint only: consistent with forced" in line for line in lines)
     assert "  r*2 | X a $" in lines
     assert "markertrace serve" in lines[-1] and "--logs" in lines[-1]

@@ -53,7 +53,7 @@ def test_a_fault_is_named_on_the_releases_that_have_it(fault, output, details, m
     assert found == otherwise | dict.fromkeys(minors, fault)
     assert named(on(evidence, [])) == fault
     assert named(on(evidence, [f"0.{minors[-1]}.0"], runner="v2", drafts=3)) is None
-    assert f"`{fault}`" in (ROOT / "docs/findings.md").read_text()
+    assert f"`{fault}`" in (ROOT / "docs/reference/findings.md").read_text()
 
 
 def test_a_budget_that_another_request_left_on_a_row_is_named_on_every_release():
@@ -64,7 +64,7 @@ def test_a_budget_that_another_request_left_on_a_row_is_named_on_every_release()
     assert named(on(evidence, ["0.33.0"], runner="v2", drafts=3)) is None
     for build in builds:
         assert "0.28 or later with VLLM_USE_V2_MODEL_RUNNER=1" in finding_of(build)["next_step"]
-        assert f"`{named(build)}`" in (ROOT / "docs/findings.md").read_text()
+        assert f"`{named(build)}`" in (ROOT / "docs/reference/findings.md").read_text()
 
 
 def victim():

@@ -51,16 +51,16 @@ def test_it_tells_the_whole_story_of_a_request(show, tmp_path):
     assert code == 0
     assert printed.splitlines() == [
         ID,
-        f"  When      {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime(began))}, 62 minutes ago",
-        "  Model     not named, on vLLM 0.35.0 (engine 0123abcd)",
-        "  Output    5 tokens, 2 of them reasoning; the thinking budget was 2",
-        "  Close 1   FORCED at token 2: the budget of 2 ran out; the model gave the first forced token 25%.",
+        "  Close 1   FORCED at token 2: the budget of 2 ran out; the model gave that token 25%.",
         '              before  "hm hm"',
         '              close   "</think>"',
         '              after   "Yes <end>"',
-        "  Ended     with a stop token",
         "  Findings  none",
         "  Rests on  every rank's trace and the server's own record of what it returned, which agree (reconciled)",
+        "  Output    5 tokens, 2 of them reasoning; the thinking budget was 2",
+        "  Ended     with a stop token",
+        f"  When      {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime(began))}, 62 minutes ago",
+        "  Model     not named, on vLLM 0.35.0 (engine 0123abcd)",
     ]
 
 
@@ -142,7 +142,7 @@ def test_an_unknown_says_why_and_claims_nothing(show):
 
 def test_a_request_in_flight_has_no_ending(show):
     _, printed = show(served("r r", max_tokens=99).without(kind="end").without(kind="output"))
-    assert "Close     none so far\n  Ended     not yet" in printed
+    assert "Close     none so far\n" in printed and "Ended     not yet" in printed
 
 
 def test_an_absent_id_gets_the_period_that_the_files_cover(show):

@@ -42,7 +42,7 @@ def excerpt(rig):
 
 def test_a_close_is_judged_under_both_rule_sets_and_replays(anvil):
     code, printed = anvil.attach()
-    assert code == 0 and "index 2 forced" in printed and "was closed by the budget" in printed
+    assert code == 0 and "forced at token 2" in printed and "was closed by the budget" in printed
     assert [receipt["rules"] for receipt in anvil.outcome["receipts"]] == ["stop-aware/1", "exact/1"]
     assert anvil.check("tp") == "unverified"
     assert markertrace("bundle", "publish", "out")[0] == 0
@@ -142,4 +142,4 @@ def test_restore_finds_the_trace_of_a_killed_run(anvil):
     anvil.appended = trace(2)
     assert anvil.swap(["Replied", "SIGKILL"])[0] == -signal.SIGKILL
     code, printed = markertrace("restore", "out")
-    assert code == 0 and "index 2 forced" in printed
+    assert code == 0 and "forced at token 2" in printed

@@ -43,7 +43,7 @@ def gpu(rig):
 
 def test_one_probe_goes_out_and_the_question_is_not_exercised(gpu):
     code, printed = gpu.attach(plan="marker-probe")
-    assert code == 0 and "index 64 forced" in printed and "Answer:   not exercised" in printed
+    assert code == 0 and "forced at token 64" in printed and "Answer:   Not reproduced: 0 of 1" in printed
     (probe,) = gpu.candidate.probes
     constants = {"thinking_token_budget": 64, "max_tokens": 512, "reasoning_effort": "max", "temperature": 0.6}
     assert probe.items() >= (constants | {"top_p": 0.95, "return_token_ids": True}).items()
@@ -60,7 +60,7 @@ def test_bystanders_before_and_during_are_left_out(gpu):
     gpu.candidate.append(trace(1))
     gpu.appended = trace(2, prompt_length=4711) + trace(3)
     code, printed = gpu.attach(plan="marker-probe")
-    assert code == 0 and "index 64 forced" in printed
+    assert code == 0 and "forced at token 64" in printed
     assert (gpu.out / "logs/trace.log").read_bytes().split() == trace(1).split()
 
 
@@ -132,4 +132,4 @@ def test_restore_finds_the_trace_of_a_killed_run(gpu):
     gpu.appended = trace(2)
     assert gpu.swap(["Replied", "SIGKILL"])[0] == -signal.SIGKILL
     code, printed = markertrace("restore", "out")
-    assert code == 0 and "index 64 forced" in printed
+    assert code == 0 and "forced at token 64" in printed

@@ -84,7 +84,7 @@ def test_the_flag_that_the_refusal_prints_gives_a_budget(monkeypatch, tmp_path, 
     refusals.check_config(config)
     assert config.reasoning_config.enabled
     assert marker_texts(config, tokenizer) == [family.open, family.close, family.close]
-    assert flag in (Path(__file__).parents[2] / "docs/families.md").read_text()
+    assert flag in (Path(__file__).parents[2] / "docs/reference/families.md").read_text()
 
 
 @pytest.mark.parametrize("parser", ["granite", "hunyuan_a13b"])

@@ -1,4 +1,4 @@
-"""A whole comparison. Its fields are the keys of `compare --json`, which docs/compare.md describes."""
+"""A whole comparison. Its fields are the keys of `compare --json`, which docs/reference/compare.md describes."""
 
 from __future__ import annotations
 

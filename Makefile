@@ -12,7 +12,7 @@ demo: .venv/.has-vllm
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# The 216 seeded requests, a pretrained model, more topologies, and the demo from a wheel and from git.
+# The 216 seeded requests, a pretrained model, more topologies, the guides, the GPU kit, and the demo from a wheel and git.
 test-slow: install
 	$(BIN)/pytest -m slow --ignore tests/releases
 

@@ -95,7 +95,8 @@ class PublicValues:
 
     def _key(self, name: str) -> str:
         public = self.labels.in_text(name, plain_words=False)
-        self.suspects.add_text(self.file, "" if self.labels.is_learning else public)
+        if not self.labels.is_learning:
+            self.suspects.add_text(self.file, public)
         return public
 
     def _place(self, name: str) -> str:

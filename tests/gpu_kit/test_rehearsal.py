@@ -27,6 +27,7 @@ def bare_python(tmp_path_factory):
     return [python]
 
 
+@pytest.mark.slow
 def test_every_part_passes_and_nothing_calls_it_cuda(bare_python, kit, tmp_path):
     result, files = run_kit(bare_python, kit, tmp_path, "--rehearse", "--time-factor", "10")
     assert result.returncode == 0, result.stdout

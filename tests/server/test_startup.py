@@ -30,6 +30,7 @@ def test_synthetic_acceptance_is_refused_before_weights_load(tiny, tmp_path):
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_a_server_keeps_to_the_plain_path_where_the_quicker_ones_are_unsafe(tiny, tmp_path):
     flags = ["--worker-cls", "tests.server.workers.DirectLaunchesDiffer"]
     env = {"PYTHONPATH": str(ROOT), "MARKERTRACE_RING": "mapped", "MARKERTRACE_WAIVE": "sampling"}
@@ -42,6 +43,7 @@ def test_a_server_keeps_to_the_plain_path_where_the_quicker_ones_are_unsafe(tiny
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_a_tracer_that_faults_in_warm_up_stops_the_server(tiny, tmp_path):
     flags = ["--worker-cls", "tests.server.workers.TracerFailsOnRealSteps"]
     env = {"PYTHONPATH": str(ROOT), "MARKERTRACE_WAIVE": "sampling"}

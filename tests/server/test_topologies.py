@@ -28,6 +28,7 @@ def owners(entry):
     return [rank["rank"] for close in entry["closes"] for rank in close["ranks"] if rank["saw"] == "store"]
 
 
+@pytest.mark.slow
 def test_with_sharded_sampling_only_the_owner_sees_the_store(tiny, tmp_path):
     """Spawned workers, as CUDA often needs, writing a file each, after vLLM's warm-up."""
     env = {"MARKERTRACE_DIR": str(tmp_path / "trace"), "VLLM_WORKER_MULTIPROC_METHOD": "spawn", "PYTHONPATH": str(ROOT)}

@@ -89,6 +89,9 @@ def publish_command(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the copy goes. Default: DIR-public.")] = None,
     redact: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Label this too. May be repeated.")] = None,
     withhold: Annotated[list[str] | None, typer.Option(metavar="FILE...", help="Leave these files out.")] = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="START", help="A word that begins so is no secret. May be repeated.")
+    ] = None,
     drop_prompts: Annotated[
         bool, typer.Option("--drop-prompts", help="Leave out the prompts' text and token ids. The copy still replays.")
     ] = False,
@@ -109,15 +112,16 @@ def publish_command(
         named_folder = folder.resolve() if folder.name in ("", "..") else folder
         out = Path(f"{named_folder}-public")
     withheld = [_name_in(folder, file) for file in (*(withhold or ()), *(more or ()))]
-    ledger, warnings = publish(bundle, out, redact or (), withheld, drop_prompts)
+    ledger, warnings = publish(
+        bundle, out, secrets=redact or (), withhold=withheld, allowed=allow or (), drop_prompts=drop_prompts
+    )
     replayed = "It replays to the same verdicts." if bundle.analyses else "It has no analysis to replay."
     print(printable(f"Wrote {out}. {replayed}"))
     for published in ledger.files:
         if published.sha256 is None:
             print(f"  {published.path} is {published.changes[0]}")
-    if warnings:
-        print("The copy has these addresses and paths. If one is private, publish again with --redact:")
-        print("\n".join(f"  {printable(line)}" for line in warnings))
+    for line in warnings:
+        print(printable(line))
     print(f"{ledger.warning}\nRead the copy before you share it: a name in free text needs --redact.")
 
 

@@ -27,7 +27,8 @@ from markertrace.publishing.shapes import DOCUMENT_TYPES
 from markertrace.publishing.values import PublicValues
 
 _SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$")
-_MIN_SECRET_VARIABLE_LENGTH = 8
+#: It is not short, and it is no model's token, such as </think>.
+_SECRET_VALUE = re.compile(r"[^<\[].{7}")
 _EVENT_DATA = re.compile(r"(?m)^(data: ?)(.*?)(?=\r?$)")
 #: A stream spreads each of these over its events.
 _STREAMED_MEMBERS = {"content", "reasoning", "reasoning_content", "refusal", "arguments", "text", "delta"}
@@ -40,9 +41,9 @@ class PublicFiles:
         self._logs = PublicLogs(self.values)
         labels = self.values.labels
         for secret in secrets:
-            labels.learn("secret", secret, insist=True)
+            labels.redact(secret)
         for name, value in sorted(os.environ.items()):
-            if _SECRET_VARIABLE.search(name) and len(value) >= _MIN_SECRET_VARIABLE_LENGTH:
+            if _SECRET_VARIABLE.search(name) and _SECRET_VALUE.match(value):
                 labels.learn("secret", value)
         self._trust_the_seal(bundle.read(SUMS))
         receipts = {analysis.receipt for analysis in bundle.analyses}
@@ -85,7 +86,8 @@ class PublicFiles:
     def _learn_site(self, site: Site) -> None:
         for kind, values in site.private.items():
             for value in values:
-                self.values.labels.learn(kind if kind in ("host", "path", "user") else "id", value)
+                known_kind = kind if kind in ("host", "path", "user") else "id"
+                self.values.labels.learn(known_kind, value, even_a_plain_word=True)
 
     def _event(self, event: Any) -> Any:
         with contextlib.suppress(LookupError, TypeError):

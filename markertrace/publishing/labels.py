@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -11,13 +12,14 @@ import ahocorasick
 
 #: A label has a prefix because real machines are named host-1 and gpu-2 too.
 LABEL = re.compile(r"anon-[a-z-]{1,20}-\d+")
-#: Where a word can begin. In JSON or TOML that includes the end of an escaped line break.
-_WORD_START = r"(?:(?<![\w.+\\-])|(?<=\\[nrt]))"
+#: In JSON or TOML, a word can also begin after an escaped line break.
+_AFTER_AN_ESCAPE = r"(?<=\\[nrt])"
 _UNMISTAKABLE = re.compile(
     r"(?P<login>://[^\s/@]{1,300}@)"  # no mail address: it stays whole, for the scanner to find its password
     r"|(?P<gpu>(?:GPU|MIG)-[0-9a-fA-F]{8}-[0-9a-fA-F-]{27})"
-    rf"|{_WORD_START}(?:(?P<mail>[\w.+-]{{1,64}}+@(?:[\w-]{{1,63}}\.){{1,8}}[^\W\d_]{{2,}}\b)"
-    r"|(?P<ip>(?:\d{1,3}\.){3}\d{1,3}(?!\.?\d)|(?i:f[c-e][0-9a-f]{2}(?::[0-9a-f]{0,4}){1,6}:[0-9a-f]{1,4})\b))"
+    rf"|(?:(?<![\w.+\\-])|{_AFTER_AN_ESCAPE})(?P<mail>[\w.+-]{{1,64}}+@(?:[\w-]{{1,63}}\.){{1,8}}[^\W\d_]{{2,}}\b)"
+    rf"|(?:(?<![A-Za-z0-9])(?<!\d\.)|{_AFTER_AN_ESCAPE})"
+    r"(?P<ip>(?:\d{1,3}\.){3}\d{1,3}(?!\.?\d)|(?i:f[c-e][0-9a-f]{2}(?::[0-9a-f]{0,4}){1,6}:[0-9a-f]{1,4})\b)"
 )
 _PRIVATE_RANGES = "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 169.254.0.0/16 fc00::/7 fe80::/10"
 _PRIVATE_NETWORKS = [ipaddress.ip_network(network) for network in _PRIVATE_RANGES.split()]
@@ -36,6 +38,8 @@ class Labels:
     def __init__(self) -> None:
         #: How many replacements were made, by kind.
         self.used: Counter[str] = Counter()
+        #: The known values that stood in some text.
+        self.found: set[str] = set()
         self._labels: dict[str, tuple[str, int]] = {}
         self._counts: Counter[str] = Counter()
         #: For each value that is searched for: whether it is a plain word, which may also be a key or a word of ours.
@@ -53,14 +57,23 @@ class Labels:
         self.used[kind] += 1
         return f"anon-{kind}-{number}"
 
-    def learn(self, kind: str, value: str, *, insist: bool = False) -> str:
-        """As `label`, and the value is replaced in all text. Without `insist`, not if it may stand there by chance."""
+    def learn(self, kind: str, value: str, *, even_a_plain_word: bool = False) -> str:
+        """As `label`, and the value is replaced in all text, unless it may well stand there by chance."""
         is_ordinary = len(value) < _MIN_SEARCHED_LENGTH or value.isdigit() or value.lower() in _COMMON_WORDS
-        is_new = self.is_learning and value and not LABEL.fullmatch(value) and not self._searched.exists(value)
-        if is_new and (insist or not is_ordinary):
-            is_plain_word = not insist and value.isalpha() and len(value) <= _MAX_PLAIN_WORD
-            self._searched.add_word(value, (value, is_plain_word))
+        is_plain_word = value.isalpha() and len(value) <= _MAX_PLAIN_WORD
+        if not is_ordinary and (even_a_plain_word or not is_plain_word):
+            self._search_for(value, is_plain_word)
         return self.label(kind, value)
+
+    def redact(self, text: str) -> None:
+        """It is replaced however ordinary it is, and also as JSON spells it, as in a tool call's arguments."""
+        for spelling in (text, json.dumps(text)[1:-1]):
+            self.label("secret", spelling)
+            self._search_for(spelling, is_plain_word=False)
+
+    def _search_for(self, value: str, is_plain_word: bool) -> None:
+        if self.is_learning and value and not LABEL.fullmatch(value) and not self._searched.exists(value):
+            self._searched.add_word(value, (value, is_plain_word))
 
     def finish_learning(self) -> None:
         self._searched.make_automaton()
@@ -73,6 +86,7 @@ class Labels:
         for start, value in self._known_in(text, plain_words):
             parts += [text[end:start], self.label("", value)]
             end = start + len(value)
+            self.found.add(value)
         return _UNMISTAKABLE.sub(self._label_of_form, "".join([*parts, text[end:]]))
 
     def survivor(self, public: str) -> str | None:

@@ -7,23 +7,25 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import count, cycle, islice
-from typing import Any
+from typing import Any, get_args
 
 from markertrace.analyzers.findings.conventions import Conventions, as_phrase
 from markertrace.format.families import FAMILIES, MARKER_TEXTS
 from markertrace.format.header import Markers
 from markertrace.format.masking import marker_lead, marks_in
 from markertrace.format.records import digest_of
+from markertrace.plans.spec.settings import Effort
 
-#: Members of a request or of a plan's case that hold nothing but prompt.
-_PROMPT_MEMBERS = {"messages", "prompt", "input", "instructions", "documents", "tools", "tool_choice", "json_schema"}
-_PROMPT_MEMBERS |= {"earlier", "tool", "diff"}
-#: Elsewhere any text with a space in it goes too, as in chat_template_kwargs, except under these.
-_KEPT_MEMBERS = {"question", "stop", "model"}
-_STRUCTURE_WORDS = {"role", "type"}
-_TOOL_CHOICES = ("auto", "none", "required")
-#: The keys of these objects are the names of a tool's own parameters.
-_NAMED_BY_THE_USER = {"properties", "$defs", "arguments"}
+#: Members of a request or of a plan's case that hold nothing but what the model reads or must follow.
+_PROMPT_MEMBERS = {"messages", "prompt", "input", "instructions", "documents", "tools", "tool_choice", "chat_template"}
+_PROMPT_MEMBERS |= {"response_format", "structured_outputs", "guided_json", "guided_choice", "earlier", "tool", "diff"}
+#: Elsewhere any text with a space in it goes too, except under these.
+_KEPT_MEMBERS = {"question", "answer", "stop", "model"}
+#: Within a prompt, only the API's own keys and words stay.
+_API_KEYS = {"role", "content", "type", "text", "reasoning", "reasoning_content", "tool_calls", "tool_call_id", "id"}
+_API_KEYS |= {"function", "name", "arguments", "parameters", "json", "json_object", "json_schema", "schema"}
+_API_WORDS = {"system", "developer", "user", "assistant", "tool", "function", "text", "json_object", "json_schema"}
+_API_WORDS |= {"auto", "required", "enabled", "disabled", *get_args(Effort)}
 _MARKER_TEXT = re.compile("|".join(re.escape(text) for pair in MARKER_TEXTS for text in pair))
 _FIRST_FILLER_ID = 32
 #: The conventions of each known model, by its open marker. An older trace does not state its roles.
@@ -34,23 +36,32 @@ def without_prompts(value: Any, key: str = "") -> Any:
     """A request, or any part of one."""
     if key in _KEPT_MEMBERS:
         return value
-    has_words = isinstance(value, str) and len(value.split()) > 1
-    if has_words or (key in _PROMPT_MEMBERS and value not in _TOOL_CHOICES):
-        number = int(hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12], 16)
-        return _emptied(value, key, f"anon-prompt-{number}")
+    if key in _PROMPT_MEMBERS or (isinstance(value, str) and len(value.split()) > 1):
+        return _emptied(value, _label_of(value))
+    if isinstance(value, dict) and key == "chat_template_kwargs":
+        return {name: _template_argument(member) for name, member in value.items()}
     if isinstance(value, dict):
         return {name: without_prompts(member, name) for name, member in value.items()}
     return [without_prompts(member, key) for member in value] if isinstance(value, list) else value
 
 
-def _emptied(value: Any, key: str, label: str) -> Any:
+def _template_argument(value: Any) -> Any:
+    """A switch or a number is a setting. A template can put anything else into the prompt."""
+    return value if isinstance(value, int | float) else _emptied(value, _label_of(value))
+
+
+def _label_of(value: Any) -> str:
+    return f"anon-prompt-{int(hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12], 16)}"
+
+
+def _emptied(value: Any, label: str) -> Any:
     """The same shape, with the label for each text. Markers stay, as findings ask whether a prompt left one open."""
     if isinstance(value, dict):
-        names = (f"name-{number}" for number in count(1)) if key in _NAMED_BY_THE_USER else value
-        return {name: _emptied(member, name, label) for name, member in zip(names, value.values(), strict=False)}
+        members = enumerate(value.items(), start=1)
+        return {key if key in _API_KEYS else f"key-{number}": _emptied(each, label) for number, (key, each) in members}
     if isinstance(value, list):
-        return [_emptied(member, key, label) for member in value]
-    if isinstance(value, str) and value and key not in _STRUCTURE_WORDS:
+        return [_emptied(member, label) for member in value]
+    if isinstance(value, str) and value and value not in _API_WORDS:
         return " ".join([label, *_MARKER_TEXT.findall(value)])
     return 0 if type(value) in (int, float) else value
 

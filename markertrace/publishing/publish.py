@@ -8,14 +8,14 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from markertrace.bundles.layout import OUTCOME, PUBLIC_LEDGER, README, SUMS, Label, Role
+from markertrace.bundles.layout import OUTCOME, PUBLIC_LEDGER, README, REPRODUCTION, SUMS, Label, Role
 from markertrace.bundles.manifest import Analysis, SealedFile, encode, read_document, sha256_of
 from markertrace.bundles.replay import Replay, Verdicts, receipt_of, sealed_verdicts, verdicts_in
 from markertrace.bundles.seal import seal
@@ -25,18 +25,18 @@ from markertrace.files import new_folder, require_new
 from markertrace.plans.run.outcome import RunOutcome
 from markertrace.plans.run.readme import readme
 from markertrace.publishing.files import PublicFiles
+from markertrace.publishing.messages import SHOWN_CHARACTERS, place_of, refusal, warnings
 from markertrace.publishing.suspects import Suspect
 from markertrace.text import shorten
 
 TOKEN_WARNING = (
     "Token ids still spell the text: with the tokenizer, anyone can read each prompt and reply, redacted words too. "
-    "--drop-prompts takes the prompts out."
+    "So do any logprobs. --drop-prompts takes the prompts out."
 )
 QUOTE_WARNING = (
     "The prompts are dropped: their text is labels, and their token ids are filler. "
     "A reply, an error message or a review may still quote one, and a reply's token ids still spell it."
 )
-MAX_LISTED = 20
 _WHY_WITHHELD: dict[str, str] = {
     Role.SITE: "it says where the run took place",
     Role.SWAP: "it holds the site's own commands",
@@ -70,24 +70,32 @@ class PublicLedger(msgspec.Struct, tag_field="schema", tag="markertrace-publicat
 
 class Publication(NamedTuple):
     ledger: PublicLedger
-    #: A line for each word in the copy that looks like an address.
+    #: Lines about what may still be private in the copy.
     warnings: list[str]
 
 
 def publish(
-    bundle: Bundle, out: Path, secrets: Sequence[str] = (), withhold: Collection[str] = (), drop_prompts: bool = False
+    bundle: Bundle,
+    out: Path,
+    *,
+    secrets: Sequence[str] = (),
+    withhold: Collection[str] = (),
+    allowed: Sequence[str] = (),
+    drop_prompts: bool = False,
 ) -> Publication:
-    _check_call(bundle, out, withhold)
+    """`allowed` has the beginnings of words that look like secrets, and are none."""
+    _check_call(bundle, out, withhold, allowed)
     public = PublicFiles(bundle, secrets, drop_prompts)
     warning = QUOTE_WARNING if drop_prompts else TOKEN_WARNING
     ledger = PublicLedger(sha256_of(bundle.folder / SUMS), warning, [], drop_prompts)
     with new_folder(out) as draft:
         ledger.files = [_write_file(bundle, file, public, withhold, draft) for file in bundle.files]
-        if secrets_found := public.values.suspects.secrets(draft.parent):
-            raise _refusal(bundle, secrets_found)
+        suspects = public.values.suspects.secrets(draft.parent)
+        if hits := [suspect for suspect in suspects if not suspect.value.startswith(tuple(allowed))]:
+            raise refusal(bundle, hits, _needed_files(bundle))
         analyses = [_repeat(bundle, analysis, public, draft) for analysis in bundle.analyses]
         if bundle.with_role(Role.README):
-            text = readme(read_document(draft, OUTCOME, RunOutcome), analyses)
+            text = readme(read_document(draft, OUTCOME, RunOutcome), analyses, (draft / REPRODUCTION).exists())
             (draft / README).write_bytes(f"{text}{_NOTICE}{warning}\n".encode())
         roles: dict[str, str] = {PUBLIC_LEDGER: Role.PUBLIC_LEDGER}
         for original, published in zip(bundle.files, ledger.files, strict=True):
@@ -96,9 +104,7 @@ def publish(
                 roles[published.path] = original.role
         (draft / PUBLIC_LEDGER).write_bytes(encode(ledger))
         seal(draft, roles, [*bundle.labels, Label.PUBLIC], analyses)
-    addresses = public.values.suspects.addresses()
-    lines = (f"{_place_of(bundle.read(each.file), each)}: {shorten(each.value)}" for each in addresses)
-    return Publication(ledger, list(_first_few(lines, len(addresses))))
+    return Publication(ledger, list(warnings(bundle, public.values, secrets)))
 
 
 def require_no_secret(bundle: Bundle, file: Path, role: str, content: bytes) -> None:
@@ -111,13 +117,17 @@ def require_no_secret(bundle: Bundle, file: Path, role: str, content: bytes) -> 
         found.append(Suspect(str(file), "", "a key from your environment"))
     if found:
         raise Refused(
-            f"{bundle.folder} is a public copy, and {_place_of(content, found[0])} seems to hold {found[0].kind}. "
+            f"{bundle.folder} is a public copy, and {place_of(content, found[0])} seems to hold {found[0].kind}. "
             "Take it out, or add the file to the original and publish again with --redact."
         )
 
 
-def _check_call(bundle: Bundle, out: Path, withhold: Collection[str]) -> None:
+def _check_call(bundle: Bundle, out: Path, withhold: Collection[str], allowed: Sequence[str]) -> None:
     require_new(out)
+    if any(len(beginning) < SHOWN_CHARACTERS for beginning in allowed):
+        raise MarkertraceError(
+            f"--allow needs at least the first {SHOWN_CHARACTERS} characters of the word. Give more."
+        )
     if Label.PUBLIC in bundle.labels:
         raise Refused(f"{bundle.folder} is a public copy already. Publish the original again instead.")
     if out.resolve().is_relative_to(bundle.folder.resolve()):
@@ -150,9 +160,9 @@ def _write_file(
         published.changes = published.changes or ["written again, with the same values"]
     if value := values.labels.survivor(f"{published.path}\n{public_content.decode(errors='replace')}"):
         raise Refused(
-            f"{_place_of(content, Suspect(file.path, value, ''))} has `{shorten(value, 40)}` in a field that states a "
+            f"{place_of(content, Suspect(file.path, value, ''))} has `{shorten(value, 40)}` in a field that states a "
             "result or holds the file together, so no label can replace it. Nothing was published. "
-            "If it is a --redact text, give a longer one. Otherwise try --withhold."
+            "If it is a --redact text, give a longer one."
         )
     (draft / published.path).parent.mkdir(parents=True, exist_ok=True)
     (draft / published.path).write_bytes(public_content)
@@ -161,7 +171,7 @@ def _write_file(
 
 def _why_withheld(file: SealedFile, content: bytes, withhold: Collection[str], drops_prompts: bool) -> str | None:
     if file.path in withhold:
-        return "the publisher chose to"
+        return "the publisher chose to, and only its name and hash are kept"
     if drops_prompts and file.role == Role.REPRODUCTION:
         return "it is of no use without its prompt"
     if b"\0" in content or (file.role == Role.REVIEW and content.decode(errors="replace").encode() != content):
@@ -196,30 +206,3 @@ def _repeat(bundle: Bundle, original: Analysis, public: PublicFiles, draft: Path
 
 def _findings(verdicts: Verdicts) -> list[list[tuple[str, int | None]]]:
     return [[(finding.code, finding.index) for finding in entry.findings] for entry in verdicts.requests]
-
-
-def _refusal(bundle: Bundle, found: list[Suspect]) -> Refused:
-    """It shows only how each value begins, as a terminal's text may end up in a public log."""
-    lines = (
-        f"{_place_of(bundle.read(each.file), each)}: {each.kind}, `{each.value[:4]}...` ({len(each.value)} characters)"
-        for each in found
-    )
-    listing = "".join(f"\n  {line}" for line in _first_few(lines, len(found)))
-    return Refused(
-        f"Nothing was published, as {bundle.folder} may hold secrets:{listing}\n"
-        "Give each one as --redact TEXT to put a label in its place, or leave its file out with --withhold FILE. "
-        "For one in a prompt, there is also --drop-prompts."
-    )
-
-
-def _place_of(original: bytes, suspect: Suspect) -> str:
-    """As `file:line`. A value that is spread over a stream's events has no one line."""
-    index = original.find(suspect.value.partition("\n")[0].encode(errors="replace")) if suspect.value else -1
-    line = original.count(b"\n", 0, index) + 1
-    return suspect.file if index < 0 else f"{suspect.file}:{line}"
-
-
-def _first_few(lines: Iterator[str], count: int) -> Iterator[str]:
-    yield from (line for _, line in zip(range(MAX_LISTED), lines, strict=False))
-    if count > MAX_LISTED:
-        yield f"and {count - MAX_LISTED} more"

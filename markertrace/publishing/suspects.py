@@ -16,15 +16,19 @@ from markertrace.publishing.random_words import MIN_LENGTH, random_words
 _HASH = re.compile(rf"[0-9a-f]{{{MIN_LENGTH},}}")
 #: A password that a person chose has no form of its own, so only its name gives it away.
 _NAMED_SECRET = re.compile(
-    r"(?:(?i:api[_-]?key|passw(?:or)?d|secret|cookie)|_TOKEN|_KEY|Bearer)"
-    r"""(?:["']? ?[=:] ?| +|["'], )\[?["']?(?=[\w.~+/-]{0,60}[\d-])([\w.~+/-]{6,})"""
+    r"""(?:(?:(?i:api[_-]?key|passw(?:or)?d|secret|cookie)|_TOKEN|_KEY)["']? ?[=:] ?"""  # as in password: X
+    r"""|--(?:api-key|password|hf-token)(?: +|["'], )|Bearer (?=\S{0,60}\d))"""
+    r"""\[?["']?(?![$<{])(?=[^\s"']{0,60}[\d!@#$%^&*-])([^\s"'\\,;)}\]]{6,})"""
 )
 _PASSWORD_IN_A_URL = re.compile(r"://[^\s/:@]{0,100}:([^\s/@]{1,200})@")
+_DOMAINS = "com|net|org|io|ai|dev|app|cloud|edu|gov|local|internal|lan|corp|svc"
 _ADDRESS = re.compile(
     r"(?<=://)[\w.:@-]+"  # a URL's host
-    r"|(?<![\w./:<~-])(?:(?:\d{1,3}\.){3}\d{1,3}\b|(?:[0-9a-fA-F]{1,4}::?){3,7}[0-9a-fA-F]{1,4}\b"  # IP and MAC
-    r"|(?:[\w-]{1,63}\.){1,8}(?:com|net|org|io|edu|gov|local|internal|lan|corp|svc)\b|[\w-]{1,63}(?:\.[\w-]+){2,8}\.[a-z]{2}\b"
-    r"|~?/(?!v1/)[\w.-]+/[\w./-]+)"  # a path
+    r"|(?<![\w./:<~-])(?:"
+    r"(?:\d{1,3}\.){3}\d{1,3}\b|(?:[0-9a-fA-F]{1,4}::?){3,7}[0-9a-fA-F]{1,4}\b"  # an IP or a MAC address
+    rf"|(?:[\w-]{{1,63}}\.){{1,8}}(?:{_DOMAINS})\b|(?:[\w-]{{1,63}}\.){{2,8}}[a-z]{{2}}\b"  # a host
+    r"|~?/(?!v1/)[\w.-]+/[\w./-]+"  # a path
+    r")"
 )
 
 
@@ -62,6 +66,13 @@ class Suspects:
             for value in _ADDRESS.findall(text):
                 found.setdefault(value, Suspect(file, value, "an address or a path"))
         return [suspect for value, suspect in found.items() if not LABEL.match(value)]
+
+    def other_spellings(self, redacted: str) -> list[Suspect]:
+        """Where a text still stands in another case, with other spacing, or inside a longer word."""
+        pattern = re.compile(r"\s+".join(map(re.escape, redacted.split())), re.IGNORECASE)
+        texts = self._first_file_of.items()
+        found = {value: file for text, file in texts for value in pattern.findall(LABEL.sub(" ", text)) if value}
+        return [Suspect(file, value, "another spelling of a redacted text") for value, file in found.items()]
 
     def _by_looks(self) -> Iterator[Suspect]:
         for text, file in self._first_file_of.items():

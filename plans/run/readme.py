@@ -27,12 +27,13 @@ _LABEL_TEXT: dict[str, str] = {
 }
 
 
-def readme(outcome: RunOutcome, analyses: Sequence[Analysis]) -> str:
+def readme(outcome: RunOutcome, analyses: Sequence[Analysis], may_reproduce: bool = True) -> str:
+    """`may_reproduce` is false for a public copy that has no reproduce.toml."""
     paragraphs = [
         f"# Evidence of one run of `{outcome.plan}`",
         "## Finding",
         _code_block(summary(outcome)),
-        *_reproduction_paragraphs(outcome),
+        *(_reproduction_paragraphs(outcome) if may_reproduce else ()),
         "## Limits",
         "\n".join(f"- {limit}" for limit in _limits(outcome)),
         *_note_paragraphs(outcome),

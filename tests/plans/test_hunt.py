@@ -104,6 +104,14 @@ def test_a_public_copy_hides_the_saved_requests_secrets_and_still_reproduces(rig
     assert contents[1:4] == ["Mail anon-address-1.", None, "It's sent. '''"]
 
 
+def test_a_copy_without_prompts_replays_and_offers_no_reproduction(rig):
+    rig.attach()
+    assert markertrace("bundle", "publish", "out", "--drop-prompts")[0] == 0
+    assert list(run_readme_commands("out-public")) == [(0, 0)]
+    assert "reproduce.toml" not in (rig.folder / "out-public/README.md").read_text()
+    assert b"Mail " not in everything_in("out-public")
+
+
 def test_a_body_too_long_for_a_plan_is_sent_again_from_its_file(rig, monkeypatch):
     monkeypatch.setattr("markertrace.plans.run.reproduction.MAX_INLINE_BYTES", 100)
     rig.attach()

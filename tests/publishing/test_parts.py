@@ -58,6 +58,14 @@ def test_a_known_value_is_found_whole_and_longest_first():
     assert labels.in_text(text) == public
 
 
+def test_a_private_address_is_found_whatever_stands_before_it():
+    labels = Labels()
+    labels.finish_learning()
+    text = "10.1.2.3-10.1.2.9 worker-10.4.5.6 ray_10.4.5.7 waiting...10.4.5.8 \\n10.4.5.9"
+    assert "10." not in labels.in_text(text)
+    assert labels.in_text("v10.3.0.26 1.10.3.0.26 110.1.2.3") == "v10.3.0.26 1.10.3.0.26 110.1.2.3"
+
+
 def public_logs(response_id):
     values = PublicValues(drop_prompts=False)
     logs = PublicLogs(values)
@@ -101,12 +109,18 @@ def test_a_value_that_a_stream_cuts_up_is_labelled_or_found(tmp_path):
 
 def test_a_request_loses_all_that_the_model_read_and_keeps_its_settings():
     settings = {"seed": 3, "stop": ["The end"], "tool_choice": "auto", "chat_template_kwargs": {"effort": "low"}}
-    schema = {"type": "object", "properties": {"bluebell_id": {"type": "string", "enum": ["Bluebell"]}}}
+    schema = {
+        "type": "object",
+        "definitions": {"bluebell": {"role": "bluebell"}},
+        "properties": {"bluebell_id": {"type": "string", "enum": ["Bluebell"]}},
+    }
     body = settings | {
         "messages": [{"role": "assistant", "content": [{"type": "text", "text": "<think>Bluebell"}]}],
         "tools": [{"type": "function", "function": {"name": "bluebell", "parameters": schema}}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "bluebell", "schema": schema}},
     }
+    body["structured_outputs"] = {"json": schema | {"question": "bluebell"}}
+    assert "luebell" not in json.dumps(without_prompts({"chat_template_kwargs": {"question": "Bluebell"}}))
     public = without_prompts(body)
     assert "bluebell" not in json.dumps(public).lower() and settings.items() <= public.items()
     assert public["messages"][0]["content"][0]["text"].endswith(" <think>")

@@ -119,13 +119,45 @@ def test_a_secret_stops_it_with_the_file_the_line_and_the_ways_out(rig):
     assert [secret for secret in secrets if secret.encode() in everything_in("redacted")] == []
 
 
+def test_a_harmless_hit_can_be_allowed_and_a_password_is_named_whole(rig):
+    rig.attach()
+    prose = "A secret side-channel, a password check-in, Bearer token-based, password=${DB_PASSWORD}"
+    add_review(f'{prose}\ncommit 5f3a9c1e77b04d1c9a550c6de1b2f9a45f3a9c1e\nDB_PASSWORD="Xk9$mQ2#vL8!"')
+    hits = [line.strip() for line in publish(expected=1).splitlines() if "review.md" in line]
+    assert hits[1:] == ["reviews/review.md:3: a key or a password, `Xk9$...` (12 characters)"]
+    assert "Give more" in publish("--allow", "5f", expected=2)
+    publish("--allow", "5f3a", expected=1)
+    publish("--allow", "5f3a", "--redact", "Xk9$mQ2#vL8!")
+    assert b"5f3a9c1e77b0" in everything_in("out-public")
+
+
+def test_a_redaction_that_misses_says_so(rig):
+    rig.attach()
+    add_review('Jane Doe and JANE\nDOE called {"name": "M\\u00fcller"}')
+    printed = publish("--redact", "Jane Doe", "--redact", "Müller", "--redact", "Blubell")
+    assert "reviews/review.md:1: JANE\\nDOE" in printed
+    assert "number 3 stands nowhere" in printed and "number 2" not in printed
+    assert b"ller" not in Path("out-public/reviews/review.md").read_bytes()
+
+
+def test_a_plain_word_in_a_private_place_changes_no_text(rig, monkeypatch):
+    rig.edit("plan.toml", "Forced or sampled?", "Who wrote the default </think>?")
+    rig.edit("plan.toml", "max_tokens = 64", 'max_tokens = 64\nextra = { user = "default" }')
+    rig.attach()
+    monkeypatch.setenv("CLOSE_TOKEN", "</think>")
+    publish()
+    assert outcome_in("out-public")["question"] == "Who wrote the default </think>?"
+    assert '"default"' not in Path("out-public/plan.toml").read_text()
+
+
 def test_a_secret_in_a_prompt_is_found_behind_an_escape(rig):
     rig.edit("plan.toml", "Think again.", f"Think.\\n{KEY}")
     rig.attach()
     assert "plan.toml:" in publish(expected=1)
     assert "cannot be withheld" in publish("--withhold", "requests/002-second.json", expected=2)
     assert "has no file nothing.md" in publish("--withhold", "nothing.md", expected=2)
-    assert "requests/002-second.json:" in publish("--withhold", "plan.toml", expected=1)
+    printed = publish("--withhold", "plan.toml", expected=1)
+    assert "requests/002-second.json:" in printed and "--withhold" not in printed
     publish("--drop-prompts")
     assert KEY.encode() not in everything_in("out-public")
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from markertrace.errors import MarkertraceError, Refused
 from markertrace.files import read_limited
+from markertrace.format.header import MAX_RANKS
+from markertrace.strict_json import require
 
 _MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 512 << 20
@@ -29,6 +31,7 @@ def sealed_arguments(folder: Path) -> dict[str, Any]:
         hashes = {file["path"]: file["sha256"] for file in manifest["files"]}
         files = {key: [_sealed_file(folder, name, hashes[name]) for name in analysis[key]] for key in _FILE_LISTS}
         ranks = analysis.get("ranks")
+        require(ranks is None or 0 < ranks <= MAX_RANKS, "ranks is out of range")
         return files | {
             "rules": str(analysis["rules"]),
             "planned_rules": str(analysis["planned_rules"]),

@@ -1,4 +1,4 @@
-"""The time for ten times the input, in the cases where it once grew faster than that.
+"""The time for ten times the input, in five cases that invite quadratic work.
 
 python -m benchmarks.growth
 """
@@ -6,6 +6,7 @@ python -m benchmarks.growth
 import json
 import random
 import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -19,7 +20,7 @@ from markertrace.publishing.publish import publish
 from tests.traces import Evidence, compact, traced
 
 TARGET = 12
-TIMES = 3
+TIMES = 5
 
 
 def words(chance, count):
@@ -98,20 +99,22 @@ CASES = [
 ]
 
 
-def best_seconds(prepare, size):
-    """In this process, so that Python's start does not flatter the ratio."""
+def seconds(work):
+    before = time.perf_counter()
+    work()
+    return time.perf_counter() - before
+
+
+def median_seconds(prepare, sizes):
+    """In this process, so that Python's start does not flatter the ratio. The sizes take turns, and share any noise."""
     with tempfile.TemporaryDirectory() as scratch:
-        work = prepare(Path(scratch), size)
-        times = []
-        for _ in range(TIMES):
-            before = time.perf_counter()
-            work()
-            times.append(time.perf_counter() - before)
-        return min(times)
+        works = [prepare(Path(tempfile.mkdtemp(dir=scratch)), size) for size in sizes]
+        rounds = [[seconds(work) for work in works] for _ in range(TIMES)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 if __name__ == "__main__":
     print(machine())
     for name, size, prepare in CASES:
-        small, large = best_seconds(prepare, size), best_seconds(prepare, 10 * size)
+        small, large = median_seconds(prepare, (size, 10 * size))
         show(f"{10 * size:,} {name}", large / small, TARGET, detail=f"{large:.3f} s, {small:.3f} s")

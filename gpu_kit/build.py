@@ -91,7 +91,7 @@ def main() -> int:
     except (MarkertraceError, OSError) as error:
         print(f"markertrace: {error}", file=sys.stderr)
         return 2
-    print(f"Copy {folder} to a machine with a GPU, and run: python3 {folder}/run.py")
+    print(f"Copy {folder} to a machine with a GPU, and there run: python3 {folder.name}/run.py")
     return 0
 
 

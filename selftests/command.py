@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from markertrace.errors import MarkertraceError
+from markertrace.exits import exit_code_of
 from markertrace.files import require_new, write_new
 from markertrace.format.header import CUDA, FAILED, PASSED, V1, V2
 from markertrace.selftests import loading
@@ -166,18 +167,15 @@ def _summary_of(receipt: SelftestReceipt) -> Iterator[str]:
         yield receipt.failure
 
 
+def _run(options: argparse.Namespace) -> int:
+    outputs = [path for path in (options.output, options.junit) if path]
+    if len({os.path.realpath(path) for path in outputs}) < len(outputs):
+        raise MarkertraceError("--output and --junit name the same file. Give each its own.")
+    for path in outputs:
+        require_new(path)
+    with _stdout_to_stderr() as stdout:
+        return _SelftestRun(options, stdout).run()
+
+
 def main(argv: Sequence[str] | None = None, prog: str = "python3 -m markertrace.selftests") -> int:
-    options = _parser(prog).parse_args(argv)
-    try:
-        outputs = [path for path in (options.output, options.junit) if path]
-        if len({os.path.realpath(path) for path in outputs}) < len(outputs):
-            raise MarkertraceError("--output and --junit name the same file. Give each its own.")
-        for path in outputs:
-            require_new(path)
-        with _stdout_to_stderr() as stdout:
-            return _SelftestRun(options, stdout).run()
-    except MarkertraceError as error:
-        print(f"markertrace: {printable(str(error))}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        return 130
+    return exit_code_of(lambda: _run(_parser(prog).parse_args(argv)))

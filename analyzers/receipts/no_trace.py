@@ -21,6 +21,7 @@ from markertrace.format.records import UNSEEN
 
 _NO_VERDICTS = "With no trace, every verdict is unknown. Findings rest on the response alone, and a hint is no verdict."
 _NO_FINDINGS = "This evidence shows no fault."
+_NO_FINDINGS_IN_THE_TEXT = "The text shows no fault, but some, such as a second close, may show only in token ids."
 _ADD_THE_REQUEST = "With --request, the budget, the thinking switch and the format are checked too."
 _ADD_THE_IDS = (
     'Closes are found only in token ids ("return_token_ids": true, in a chat or completion request), and only with '
@@ -88,7 +89,7 @@ def notes_without_trace(tallies: Collection[Tally], has_requests: bool) -> list[
     """The last one ends the table."""
     notes = [_NO_VERDICTS]
     if all(tally.reasons == (Code.NO_TRACE,) and not tally.findings for tally in tallies):
-        notes.append(_NO_FINDINGS)
+        notes.append(_NO_FINDINGS if all(tally.shows_tokens for tally in tallies) else _NO_FINDINGS_IN_THE_TEXT)
     if not has_requests:
         notes.append(_ADD_THE_REQUEST)
     if not any(tally.shows_tokens for tally in tallies):

@@ -16,7 +16,9 @@ from markertrace.text import printable, shorten
 
 MAX_REQUESTS = 20
 MAX_CLOSES = MAX_FINDINGS = 5
-_LEGEND = "Tokens: r reasoning, a answer, X close, ! forced, ? force lost, | budget, $ stop token, ( ) never received"
+_LEGEND = (
+    "Tokens: r reasoning, a answer, X close, ! forced, ? force lost, | budget, $ stop, ( ) harmless tail, not sent"
+)
 _BASES = {
     RECONCILED: "The workers' trace agrees with what was returned.",
     NOT_RECONCILED: "Not all of this was checked against what was returned.",

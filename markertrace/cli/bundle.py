@@ -57,8 +57,9 @@ def replay_command(folder: Folder) -> None:
     mismatches = []
     for each in replays:
         if each.matches:
-            other = ", from another analyzer version" if each.by_another_analyzer else ""
-            print(printable(f"{each.analysis.receipt} ({each.analysis.rules}): the same verdicts{other}"))
+            other = " Another version of the analyzer sealed them." if each.by_another_analyzer else ""
+            sealed = f"{each.analysis.receipt} ({each.analysis.rules})"
+            print(printable(f"It replays to the same verdicts as {sealed}.{other}"))
             print(coloured("\n".join(f"  {printable(line)}" for line in each.repeated.outline())))
         else:
             mismatches += _explain_mismatch(each)

@@ -29,7 +29,7 @@ _PHASE_TEXT = {
     "start-candidate": "Starting the server",
     "inspect": "Checking the receipts and the server",
     "inspect-again": "Inspecting the server again",
-    "restore": "Putting things back. Ctrl-C does not interrupt this",
+    "restore": "Stopping what the run started, and restoring what it stopped. Ctrl-C does not interrupt this",
     "seal": "Analyzing and sealing",
 }
 

@@ -63,6 +63,8 @@ class RunOutcome(msgspec.Struct, tag_field="schema", tag="markertrace-run/1", kw
     notes: list[Prose]
     qualification: Qualification | None = None
     sweep: SweepResult | None = None
+    #: Which close of each response the question is about. None is all of them.
+    close: int | None = None
 
 
 def outcome_of(
@@ -106,6 +108,7 @@ def outcome_of(
         notes=list(dict.fromkeys(note.text for note in journal.events_of(RunNote))),
         qualification=qualification,
         sweep=sweep,
+        close=plan.close,
     )
 
 

@@ -11,6 +11,7 @@ from markertrace.analyzers.verdicts.codes import RECONCILED
 from markertrace.bundles import replay
 from markertrace.bundles.layout import REPRODUCTION, REQUESTS, RESPONSES, Label
 from markertrace.bundles.manifest import Analysis
+from markertrace.format.header import CPU
 from markertrace.plans.run.outcome import RunOutcome
 from markertrace.plans.run.reproduction import CAUTION
 from markertrace.plans.run.summary import summary
@@ -59,6 +60,8 @@ def reproduce_command(outcome: RunOutcome, plan_argument: str) -> str:
 
 def _limits(outcome: RunOutcome) -> Iterator[str]:
     yield from (_LABEL_TEXT[label] for label in outcome.labels if label in _LABEL_TEXT)
+    if outcome.candidate and outcome.candidate.selftest == CPU and Label.REHEARSAL not in outcome.labels:
+        yield "The server's selftest ran on a CPU, in Triton's interpreter. This is not a CUDA run."
     if outcome.sweep:
         yield "Its rates are for these cases and settings on this server, and not for other traffic."
     else:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from markertrace.analyzers.findings.finding import POST_STOP_TAIL
 from markertrace.analyzers.receipts.plain_words import own_chance
 from markertrace.analyzers.verdicts.codes import UNKNOWN, Code
+from markertrace.bundles.layout import Label
 from markertrace.plans.run.judged import RecordedClose, RequestOutcome
 from markertrace.plans.run.outcome import NOT_EXERCISED, RunOutcome
 from markertrace.plans.run.sweep_result import SweepResult, is_known
@@ -54,20 +55,26 @@ def restoration_lines(restoration: Restoration) -> Iterator[str]:
 
 
 def _heading_lines(outcome: RunOutcome) -> Iterator[str]:
+    of_a_hunt = list(hunt_lines(outcome.sweep, outcome.requests)) if outcome.sweep else []
+    answer, *details = of_a_hunt or [_answer(outcome)]
     yield f"Question: {outcome.question}"
-    yield f"Answer:   {_answer(outcome)}"
+    yield f"Answer:   {answer}"
+    yield from details
     for stop in outcome.stopped:
         yield f"Stopped:  {stop.code}: {stop.message}"
-    if outcome.sweep and outcome.sweep.hunt:
-        yield ""
-        yield from hunt_lines(outcome.sweep, outcome.requests)
 
 
 def _answer(outcome: RunOutcome) -> str:
-    if outcome.answer != NOT_EXERCISED:
+    if outcome.qualification and Label.REHEARSAL in outcome.labels:
+        return f"The rehearsal {outcome.status}. It grades no answers, so it says nothing of a real server."
+    if outcome.qualification or outcome.answer.startswith(UNKNOWN):
         return outcome.answer
-    responses = sum(len(request.judged) for request in outcome.requests)
-    return f"Not reproduced: 0 of {responses:,} responses had the close that this asks about"
+    choices = [choice for request in outcome.requests for choice in request.judged]
+    which = "a close" if outcome.close is None else f"close number {outcome.close}"
+    if outcome.answer == NOT_EXERCISED:
+        return f"Not reproduced: 0 of {len(choices):,} responses had {which}."
+    having = sum(len(choice.closes) >= (outcome.close or 1) for choice in choices)
+    return f"{having:,} of {len(choices):,} responses had {which}: {outcome.answer}."
 
 
 def _work_lines(outcome: RunOutcome) -> Iterator[str]:

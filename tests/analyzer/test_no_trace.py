@@ -193,7 +193,7 @@ def test_advice_goes_no_further_than_the_evidence(response, fields, code, said):
     ("response", "is_said"), [(with_text(content="Yes."), True), (with_text(), False), ({"error": "no"}, False)]
 )
 def test_the_notes_say_when_no_fault_was_found(response, is_said):
-    assert ("This evidence shows no fault." in receipt_of(response)["notes"]) == is_said
+    assert any("shows no fault" in note for note in receipt_of(response)["notes"]) == is_said
 
 
 def spelled(folder, family, prompt, output, **message):

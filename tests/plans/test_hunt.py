@@ -104,6 +104,11 @@ def test_a_public_copy_hides_the_saved_requests_secrets_and_still_reproduces(rig
     assert contents[1:4] == ["Mail anon-address-1.", None, "It's sent. '''"]
 
 
+def test_a_hunts_result_is_its_answer_and_its_readme_names_the_cpu(rig):
+    assert "\nAnswer:   Reproduced: ticket.seed-0" in rig.attach()[1]
+    assert "This is not a CUDA run." in (rig.out / "README.md").read_text()
+
+
 def test_a_copy_without_prompts_replays_and_offers_no_reproduction(rig):
     rig.attach()
     assert markertrace("bundle", "publish", "out", "--drop-prompts")[0] == 0

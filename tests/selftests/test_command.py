@@ -47,6 +47,8 @@ def test_the_released_0_32_0_fails_for_its_split_top_p_fault(tmp_path):
     assert (result.returncode, receipt["devices"][0]["gates"]) == (1, {"marker": "passed", "sampling": "failed"})
     assert "unpacked wheel" in receipt["vllm_from"]
     assert "the forced one was masked" in junit.find(".//failure").get("message")
+    assert junit.find(".//failure").text == junit.find(".//failure").get("message")
+    assert "skipped" not in junit.attrib and all(case.get("time") for case in junit.iter("testcase"))
     assert "split-top-p" in result.stdout
 
 

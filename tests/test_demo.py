@@ -61,7 +61,7 @@ def test_a_second_demo_gets_a_folder_of_its_own(tmp_path, monkeypatch):
 def test_the_demo_shows_three_closes_and_stops_its_server(tmp_path):
     with start_demo(tmp_path) as demo:
         printed = demo.communicate()[0]
-    assert demo.returncode == 0 and "not CUDA" in printed, printed
+    assert demo.returncode == 0 and "not a CUDA run" in printed, printed
     assert_shows_the_three_closes(tmp_path / "markertrace-demo")
     assert not processes_left(tmp_path / "markertrace-demo")
 

@@ -40,7 +40,7 @@ def test_reading_evidence_needs_no_fcntl_fork_or_pread(tmp_path):
     assert "Wrote" in markertrace("report", "receipt.json", "--output", "page.html")
     assert "as sealed" in markertrace("bundle", "verify", DEMO)
     assert "the same verdicts" in markertrace("bundle", "replay", DEMO)
-    assert "forced" in markertrace("show", "anon-request-1", "--logs", "trace.log.gz")
+    assert "FORCED" in markertrace("show", "anon-request-1", "--logs", "trace.log.gz")
     assert "promote" in markertrace("--help")
 
 

@@ -134,7 +134,7 @@ def test_the_documented_query_runs_on_the_rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     evidence = MIXED + traced("r r X! a $", id="d", serial=4).without(kind="stores")
     assert main([*flags(evidence, tmp_path), "--format", "jsonl", "--output", "rows.jsonl"]) == 1
-    query = re.search(r"```sql\n(.*?)```", (ROOT / "docs" / "analyze.md").read_text(), re.DOTALL)[1]
+    query = re.search(r"```sql\n(.*?)```", (ROOT / "docs/reference" / "analyze.md").read_text(), re.DOTALL)[1]
     assert duckdb.sql(query).fetchall() == [(2, 3, 2)]
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert [row["forced_indices"] for row in rows] == [[2], [], [2], None]

@@ -251,7 +251,7 @@ def test_every_routes_request_is_read(body, expected):
 
 
 def test_the_docs_explain_every_finding_and_name_no_other():
-    explained, symptoms = ((ROOT / "docs" / name).read_text() for name in ("findings.md", "symptoms.md"))
+    explained, symptoms = ((ROOT / "docs/reference" / name).read_text() for name in ("findings.md", "symptoms.md"))
     assert [code for code in CODES if f"`{code}`" not in explained] == []
     assert set(re.findall(r"(?m)^\| `(\w+)` \|", symptoms)) <= set(CODES)
 

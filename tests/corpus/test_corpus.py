@@ -100,7 +100,7 @@ def test_the_corpus_is_only_ever_added_to():
 
 
 def test_the_docs_explain_every_code():
-    table = (ROOT / "docs" / "rules.md").read_text().partition("## Reasons\n")[2].partition("\n## ")[0]
+    table = (ROOT / "docs/reference" / "rules.md").read_text().partition("## Reasons\n")[2].partition("\n## ")[0]
     first_cells = "".join(re.findall(r"(?m)^\| (`[^|]+)\|", table))
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(Code)
 

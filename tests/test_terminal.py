@@ -116,6 +116,11 @@ def test_the_answer_comes_first_and_a_harmless_tail_is_no_finding(evidence, firs
     assert printed.splitlines()[0] == first_line and "post_stop_tail" not in printed
 
 
+def test_a_trace_that_stops_early_is_not_said_to_have_no_close(tmp_path):
+    log, _ = traced("r r", max_tokens=99).without(kind="end").write(tmp_path)
+    assert markertrace("analyze", "--logs", log)[1].startswith("The trace shows no close, as far as it goes.\n")
+
+
 def on_a_terminal(*arguments, **environment):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""} | environment

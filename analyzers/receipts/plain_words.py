@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from markertrace.analyzers.receipts.entry import Close, Entry
-from markertrace.analyzers.verdicts.codes import FORCED, SAMPLED, UNKNOWN
+from markertrace.analyzers.verdicts.codes import FORCED, NOT_RECONCILED, SAMPLED, UNKNOWN
 
 
 def answer(closes: Mapping[str, int], requests: Mapping[str, int]) -> str:
@@ -15,6 +15,8 @@ def answer(closes: Mapping[str, int], requests: Mapping[str, int]) -> str:
     of_the_unknown = f" {unknown:,} of {total:,} requests {'is' if unknown == 1 else 'are'} unknown." if unknown else ""
     if unknown == total and not (forced or sampled):
         return "It is unknown whether the budget or the model ended the reasoning."
+    if not (forced or sampled) and requests.get(NOT_RECONCILED):  # its records may stop before its close
+        return f"The trace shows no close, as far as it goes.{of_the_unknown}"
     if not (forced or sampled):
         return f"No reasoning was closed, by the budget or by the model.{of_the_unknown}"
     if forced + sampled == 1 and total == 1 and not unknown:

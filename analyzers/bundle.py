@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.files import read_limited
+from markertrace.files import read_limited, sha256_of
 from markertrace.format.header import MAX_RANKS
 from markertrace.strict_json import require
 
@@ -43,8 +42,6 @@ def sealed_arguments(folder: Path) -> dict[str, Any]:
 
 def _sealed_file(folder: Path, name: str, sha256: str) -> Path:
     path = folder / name
-    if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
-                return path
+    if path.is_file() and path.resolve().is_relative_to(folder.resolve()) and sha256_of(path) == sha256:
+        return path
     raise Refused(f"{name} is missing from {folder}, or is not as it was sealed. Get a fresh copy.")

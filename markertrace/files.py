@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -34,6 +36,11 @@ def read_limited(path: Path, max_bytes: int = MAX_SMALL_FILE_BYTES) -> bytes:
     if len(content) > max_bytes:
         raise MarkertraceError(f"{path} is over the limit of {max_bytes >> 20} MiB. Check that it is the right file.")
     return content
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def indented_json(document: object) -> bytes:
@@ -101,8 +108,6 @@ def new_folder(path: Path) -> Iterator[Path]:
 
     Only SIGKILL leaves the draft behind. It is hidden, and the next try for the same path removes it.
     """
-    import shutil  # slow to import, and the analyzer never needs it
-
     require_new(path)
     hidden = path.with_name(f".{path.name}.partial")
     with unwinding_on_sigterm():

@@ -12,6 +12,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NoReturn, TextIO
 
+from markertrace.text import wrapped
+
 #: What is typed, and what it does.
 HelpRow = tuple[str, str]
 HELP_ROW = ("-h, --help", "Show this help.")
@@ -38,26 +40,22 @@ def help_page(usage: str, description: str, sections: Mapping[str, Sequence[Help
     width = min(shutil.get_terminal_size().columns, _MAX_WIDTH)
     prose, _, example = inspect.cleandoc(description).partition(_EXAMPLE_HEADING)
     blocks = [f"Usage: {usage}"]
-    blocks += [_fill(paragraph, width, "", "") for paragraph in prose.strip().split("\n\n")]
+    blocks += ["\n".join(wrapped(paragraph, width)) for paragraph in prose.strip().split("\n\n")]
     blocks.append("Example:\n" + textwrap.indent(textwrap.dedent(example), "  "))
     name_width = min(max(len(name) for rows in sections.values() for name, _ in rows), _MAX_NAME_WIDTH)
     for heading, rows in sections.items():
         if rows:
-            blocks.append("\n".join([f"{heading}:", *(_row(row, name_width, width) for row in rows)]))
+            lines = [line for row in rows for line in _row(row, name_width, width)]
+            blocks.append("\n".join([f"{heading}:", *lines]))
     return "\n\n".join(blocks)
 
 
-def _row(row: HelpRow, name_width: int, width: int) -> str:
+def _row(row: HelpRow, name_width: int, width: int) -> list[str]:
     name, text = row
     indent = " " * (name_width + 4)
     if len(name) > name_width:
-        return f"  {name}\n{_fill(text, width, indent, indent)}"
-    return _fill(text, width, f"  {name}".ljust(len(indent)), indent)
-
-
-def _fill(text: str, width: int, first_indent: str, indent: str) -> str:
-    """Flags and paths are never broken, so that they can be copied."""
-    return textwrap.TextWrapper(width, first_indent, indent, break_long_words=False, break_on_hyphens=False).fill(text)
+        return [f"  {name}", *wrapped(text, width, indent, indent)]
+    return wrapped(text, width, f"  {name}".ljust(len(indent)), indent)
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,5 +1,6 @@
 """Fits text to a terminal, and keeps other people's text inert there."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 
 
@@ -12,6 +13,11 @@ def printable(text: str, *, lines: bool = False) -> str:
 
 def shorten(text: str, limit: int = 120) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def wrapped(text: str, width: int, first_indent: str = "", indent: str = "") -> list[str]:
+    """Ids, flags and paths are never broken, so that they can be copied."""
+    return textwrap.TextWrapper(width, first_indent, indent, break_long_words=False, break_on_hyphens=False).wrap(text)
 
 
 def aligned(rows: Iterable[Sequence[str]]) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.files import sha256_of
 
 #: For a file that is read whole, such as a manifest, a receipt or run.json. Those of a long sweep are the largest.
 MAX_INDEX_BYTES = 512 << 20
@@ -91,11 +91,6 @@ def read_document(folder: Path, name: str, kind: type[T]) -> T:
 
 def damaged(path: Path, error: Exception) -> Refused:
     return Refused(f"{path} is damaged, or from a newer markertrace: {error}. Get a fresh copy.")
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def describe(folder: Path, name: str, role: str) -> SealedFile:

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from markertrace.bundles.layout import MANIFEST, PARTIAL, SUMS, manifest_name
-from markertrace.bundles.manifest import Analysis, Manifest, SealedFile, describe, encode, sha256_of
+from markertrace.bundles.manifest import Analysis, Manifest, SealedFile, describe, encode
 from markertrace.bundles.verify import verify
 from markertrace.exits import unwinding_on_sigterm
-from markertrace.files import locked, sync, write_synced
+from markertrace.files import locked, sha256_of, sync, write_synced
 
 MAX_PLAIN_NAME = 100
 

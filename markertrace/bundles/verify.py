@@ -9,8 +9,9 @@ from pathlib import Path
 
 from markertrace.bundles import manifest
 from markertrace.bundles.layout import FOLDERS_OF_ADDITIONS, JOURNAL, MANIFEST, PARTIAL, SUMS, manifest_name
-from markertrace.bundles.manifest import MEMBER, Analysis, Manifest, SealedFile, sha256_of
+from markertrace.bundles.manifest import MEMBER, Analysis, Manifest, SealedFile
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.files import sha256_of
 from markertrace.text import shorten
 
 _SUM_LINE = re.compile(rf"([0-9a-f]{{64}}) [ *]({MEMBER})")

@@ -13,6 +13,7 @@ from markertrace.bundles.stored_entry import DECODE_ERRORS
 from markertrace.bundles.verify import verify
 from markertrace.cli.help import Command, new_group
 from markertrace.errors import MarkertraceError, Refused
+from markertrace.files import sha256_of
 from markertrace.terminal import coloured
 from markertrace.text import printable, shorten
 
@@ -37,7 +38,7 @@ def verify_command(folder: Folder) -> None:
     """
     bundle = verify(folder)
     print(printable(f"{folder}: {len(bundle.files)} files, as sealed. Labels: {', '.join(bundle.labels) or 'none'}."))
-    print(f"{layout.SUMS} has the SHA-256 {manifest.sha256_of(folder / layout.SUMS)}.")
+    print(f"{layout.SUMS} has the SHA-256 {sha256_of(folder / layout.SUMS)}.")
     if bundle.unfinished:
         print(f"An addition was cut short, so these are not sealed: {', '.join(bundle.unfinished)}.")
         print("Do not rely on them. The next `bundle add` removes them.")

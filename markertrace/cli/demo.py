@@ -73,7 +73,7 @@ def _run_the_plan(out: Path) -> None:
         print(_STARTING, file=sys.stderr)
         outcome = runner.run(job)
     if outcome.status != "passed":
-        report(outcome, out)
+        report(outcome, out)  # it says why, and exits 1
     receipt = json.loads((out / layout.RECEIPT).read_bytes())
     print(f"\n{coloured(render(receipt))}\n")
     print(printable(f"The evidence is sealed in {out}. To see it as a page:"))

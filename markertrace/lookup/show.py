@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import shutil
-import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -25,7 +24,7 @@ from markertrace.lookup.account import Row, account, when
 from markertrace.lookup.excerpt import Excerpt, take_excerpt
 from markertrace.lookup.titles import title
 from markertrace.terminal import Parser, coloured
-from markertrace.text import printable
+from markertrace.text import printable, wrapped
 
 MAX_WIDTH, MIN_WIDTH = 120, 60
 _LABEL_WIDTH = 12
@@ -121,9 +120,7 @@ def _width() -> int:
 
 
 def _wrap(text: str, first_indent: str = "", indent: str = "") -> list[str]:
-    """Ids, flags and paths are never broken, so that they can be copied."""
-    wrapper = textwrap.TextWrapper(_width(), first_indent, indent, break_long_words=False, break_on_hyphens=False)
-    return wrapper.wrap(printable(text))
+    return wrapped(printable(text), _width(), first_indent, indent)
 
 
 def _wrapped(paragraphs: Sequence[str]) -> list[str]:

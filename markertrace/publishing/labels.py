@@ -39,7 +39,7 @@ class Labels:
         #: How many replacements were made, by kind.
         self.used: Counter[str] = Counter()
         #: The known values that stood in some text.
-        self.found: set[str] = set()
+        self._found: set[str] = set()
         self._labels: dict[str, tuple[str, int]] = {}
         self._counts: Counter[str] = Counter()
         #: For each value that is searched for: whether it is a plain word, which may also be a key or a word of ours.
@@ -66,10 +66,13 @@ class Labels:
         return self.label(kind, value)
 
     def redact(self, text: str) -> None:
-        """It is replaced however ordinary it is, and also as JSON spells it, as in a tool call's arguments."""
-        for spelling in (text, json.dumps(text)[1:-1]):
+        """It is replaced however ordinary it is."""
+        for spelling in _spellings_of(text):
             self.label("secret", spelling)
             self._search_for(spelling, is_plain_word=False)
+
+    def has_found(self, redacted: str) -> bool:
+        return not self._found.isdisjoint(_spellings_of(redacted))
 
     def _search_for(self, value: str, is_plain_word: bool) -> None:
         if self.is_learning and value and not LABEL.fullmatch(value) and not self._searched.exists(value):
@@ -86,7 +89,7 @@ class Labels:
         for start, value in self._known_in(text, plain_words):
             parts += [text[end:start], self.label("", value)]
             end = start + len(value)
-            self.found.add(value)
+            self._found.add(value)
         return _UNMISTAKABLE.sub(self._label_of_form, "".join([*parts, text[end:]]))
 
     def survivor(self, public: str) -> str | None:
@@ -109,6 +112,11 @@ class Labels:
         if match["mail"] or (match["ip"] and _is_private_address(match[0])):
             return self.label("address", match[0])
         return match[0]
+
+
+def _spellings_of(text: str) -> tuple[str, str]:
+    """Itself, and as JSON spells it, as in a tool call's arguments."""
+    return text, json.dumps(text)[1:-1]
 
 
 def _stands_alone(value: str, text: str, start: int) -> bool:

@@ -66,8 +66,9 @@ class PublicLogs:
         first, body = group[0], body_of(group)
         kind = first.kind.removesuffix(CONTINUED)
         if kind in _KINDS_WITH_TEXT or (kind == "request" and self._values.filler):
-            self._values.suspects.trust_hashes(body.decode(errors="replace"))
-            body = self._values.json(body.decode(errors="replace"), functools.partial(self._body, kind)).encode()
+            text = body.decode(errors="replace")
+            self._values.suspects.trust_hashes(text)
+            body = self._values.json(text, functools.partial(self._body, kind)).encode()
         process, request = self._public_process(first.process), self._public_request(first.request)
         lines = records.lines(process, sequence, kind, request, first.serial, piece, body)
         # A record that lost its end must not come out looking whole.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from markertrace.bundles.verify import Bundle
@@ -35,7 +34,7 @@ def refusal(bundle: Bundle, hits: list[Suspect], needed_files: Collection[str]) 
 
 def warnings(bundle: Bundle, values: PublicValues, redacted: Sequence[str]) -> Iterator[str]:
     for number, text in enumerate(redacted, start=1):
-        if values.labels.found.isdisjoint([text, json.dumps(text)[1:-1]]):
+        if not values.labels.has_found(text):
             yield f"The --redact text number {number} stands nowhere in the copy as it was given. Check its spelling."
         if others := values.suspects.other_spellings(text):
             yield f"The copy still has other spellings of the --redact text number {number}:"

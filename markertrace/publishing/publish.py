@@ -16,12 +16,12 @@ import msgspec
 from msgspec.structs import replace
 
 from markertrace.bundles.layout import OUTCOME, PUBLIC_LEDGER, README, REPRODUCTION, SUMS, Label, Role
-from markertrace.bundles.manifest import Analysis, SealedFile, encode, read_document, sha256_of
+from markertrace.bundles.manifest import Analysis, SealedFile, encode, read_document
 from markertrace.bundles.replay import Replay, Verdicts, receipt_of, sealed_verdicts, verdicts_in
 from markertrace.bundles.seal import seal
 from markertrace.bundles.verify import Bundle
 from markertrace.errors import MarkertraceError, Refused
-from markertrace.files import new_folder, require_new
+from markertrace.files import new_folder, require_new, sha256_of
 from markertrace.plans.run.outcome import RunOutcome
 from markertrace.plans.run.readme import readme
 from markertrace.publishing.files import PublicFiles

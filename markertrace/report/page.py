@@ -11,8 +11,9 @@ import jinja2
 from markertrace.analyzers.receipts.entry import Entry, Output
 from markertrace.analyzers.receipts.no_trace import describe_hint
 from markertrace.bundles.layout import README, SUMS, Role
-from markertrace.bundles.manifest import member, sha256_of
+from markertrace.bundles.manifest import member
 from markertrace.bundles.verify import Bundle, verify
+from markertrace.files import sha256_of
 from markertrace.format.masking import HIDDEN
 from markertrace.report import answers, lengths, steps
 from markertrace.report.frame import new_environment

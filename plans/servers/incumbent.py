@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from markertrace.bundles.layout import SMOKES
-from markertrace.bundles.manifest import sha256_of
+from markertrace.files import sha256_of
 from markertrace.plans.api import endpoint
 from markertrace.plans.api.client import Client, JsonObject
 from markertrace.plans.qualification import judges

@@ -7,9 +7,10 @@ import pytest
 
 from markertrace.analyzers.analysis import analyzer_sha256
 from markertrace.bundles import seal
-from markertrace.bundles.manifest import names_in, sha256_of
+from markertrace.bundles.manifest import names_in
 from markertrace.bundles.replay import receipt_of
 from markertrace.bundles.verify import verify
+from markertrace.files import sha256_of
 from tests.plans.rig import markertrace
 from tests.plans.standin import DEMO
 

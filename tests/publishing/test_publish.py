@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from markertrace.bundles.manifest import sha256_of
+from markertrace.files import sha256_of
 from markertrace.format import records
 from tests.plans.rig import everything_in, markertrace, outcome_in, run_readme_commands
 from tests.plans.standin import demo_exchange, demo_startup
